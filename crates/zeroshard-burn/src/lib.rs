@@ -1,0 +1,1 @@
+//! ZeRO training for Burn modules.

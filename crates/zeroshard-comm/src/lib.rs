@@ -1,0 +1,1 @@
+//! Collectives between host ranks for the zeroshard engine.

@@ -1,0 +1,25 @@
+//! The one error type of the engine and its front ends.
+
+/// What went wrong. The message names the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The config is malformed, contradicts itself or asks for something unsupported.
+    #[error("{0}")]
+    Config(String),
+    /// A call or its arguments can't be honoured. The engine is unchanged.
+    #[error("{0}")]
+    Usage(String),
+    /// The ranks can't go on together: one died or timed out, or their calls don't match.
+    #[error("{0}")]
+    Ranks(String),
+    /// Gradients stay infinite or NaN, and a lower loss scale can't cure that.
+    #[error("{0}")]
+    NonFinite(String),
+    /// The operating system refused memory, a file or a process.
+    #[error("{0}")]
+    System(String),
+}
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
