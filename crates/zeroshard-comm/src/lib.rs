@@ -1,1 +1,16 @@
-//! Collectives between host ranks for the zeroshard engine.
+//! Collectives between host ranks, and the launcher that starts them.
+//!
+//! This crate is internal to `zeroshard` and makes no promise of a stable API.
+
+mod error;
+mod job;
+pub mod launch;
+mod memory;
+mod shm;
+mod transport;
+
+pub use error::{Error, Result, name_ranks};
+pub use job::{Job, Key, MAX_RANKS};
+pub use memory::{Alias, Memory, PeerMemory};
+pub use shm::Shm;
+pub use transport::{Shared, Transport};

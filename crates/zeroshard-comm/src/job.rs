@@ -1,0 +1,91 @@
+//! A rank's place in a job, and how the launcher passes it through the environment.
+
+use std::io::Read;
+use std::str::FromStr;
+
+use crate::error::{Doing, Error, Result};
+
+/// The most ranks that can share one machine's memory.
+pub const MAX_RANKS: usize = 256;
+
+pub(crate) const KEY_VARIABLE: &str = "ZEROSHARD_JOB";
+
+/// A job's random name, which anyone may see, and its secret, which only its ranks know.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key(pub(crate) [u128; 2]);
+
+impl Key {
+    /// A key for a new job.
+    pub fn random() -> Result<Self> {
+        let mut key = [0u128; 2];
+        std::fs::File::open("/dev/urandom")
+            .and_then(|mut source| source.read_exact(bytemuck::cast_slice_mut(&mut key)))
+            .doing("read /dev/urandom")?;
+        Ok(Self(key))
+    }
+}
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:x}-{:x}", self.0[0], self.0[1])
+    }
+}
+
+impl FromStr for Key {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |half| u128::from_str_radix(half, 16).ok();
+        let halves = text.split_once('-').and_then(|(a, b)| Some([parse(a)?, parse(b)?]));
+        halves.map(Self).ok_or_else(|| {
+            Error::Setup(format!("{KEY_VARIABLE} is malformed; leave it to `zeroshard launch`"))
+        })
+    }
+}
+
+/// One rank of a job on one machine.
+#[derive(Clone, Copy)]
+pub struct Job {
+    /// The same on all of the job's ranks.
+    pub key: Key,
+    /// This rank, from 0.
+    pub rank: usize,
+    /// How many ranks there are.
+    pub size: usize,
+}
+
+impl Job {
+    /// The job that the launcher described, or a job of one rank if there was no launcher.
+    pub fn from_env() -> Result<Self> {
+        if let Ok(key) = std::env::var(KEY_VARIABLE) {
+            return Ok(Self {
+                key: key.parse()?,
+                rank: number("RANK")?,
+                size: number("WORLD_SIZE")?,
+            });
+        }
+        for variable in ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
+            if number(variable).is_ok_and(|size| size > 1) {
+                return Err(Error::Setup(format!(
+                    "{variable} says that there are several ranks, but they were not started by \
+                     zeroshard; run `zeroshard launch --ranks N -- PROGRAM`"
+                )));
+            }
+        }
+        Ok(Self { key: Key::random()?, rank: 0, size: 1 })
+    }
+}
+
+/// Refuses a number of ranks that one machine can't run.
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    if (1..=MAX_RANKS).contains(&size) {
+        return Ok(());
+    }
+    Err(Error::Setup(format!("the number of ranks must be from 1 to {MAX_RANKS}, not {size}")))
+}
+
+fn number(variable: &str) -> Result<usize> {
+    std::env::var(variable).ok().and_then(|text| text.parse().ok()).ok_or_else(|| {
+        Error::Setup(format!("{variable} must be a whole number; `zeroshard launch` sets it"))
+    })
+}

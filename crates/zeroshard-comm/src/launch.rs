@@ -1,0 +1,140 @@
+//! Starts a program as the ranks of one job, and sees that they all end.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process_group, setsid};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::error::{Doing, Result};
+use crate::job::{KEY_VARIABLE, Key, check_size};
+
+const POLL: Duration = Duration::from_millis(10);
+/// After a rank fails, the others get this long to notice, and as long again after SIGTERM.
+const GRACE: Duration = Duration::from_secs(3);
+const THREAD_VARIABLES: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
+
+/// Whether this process is a rank that [`launch`] started.
+pub fn is_rank() -> bool {
+    std::env::var_os(KEY_VARIABLE).is_some()
+}
+
+/// Runs `program` as `ranks` processes and returns the exit code of the first that fails, or 0.
+///
+/// The first signal is passed on, and ranks may take their time over it; a second kills them.
+pub fn launch(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<u8> {
+    check_size(ranks)?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT]).doing("handle signals")?;
+    let (key, port) = (Key::random()?, free_port()?);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut job = Ranks::new()?;
+    for rank in 0..ranks {
+        let mut command = Command::new(program);
+        command.args(args).env(KEY_VARIABLE, key.to_string());
+        // The variables that torchrun sets, for torch.distributed.
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
+        let unset = THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
+        command.envs(unset.map(|name| (name, (cores / ranks).max(1).to_string())));
+        if rank > 0 {
+            command.stdin(Stdio::null());
+        }
+        job.start(command).doing(&format!("start {}", program.display()))?;
+    }
+    job.supervise(&mut signals)
+}
+
+fn free_port() -> Result<u16> {
+    let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|port| port.local_addr());
+    Ok(address.doing("find a free port on loopback")?.port())
+}
+
+/// Starts `command` in a session of its own. It can then be signalled with all its descendants, and
+/// the terminal's Ctrl-C reaches it only through the launcher, so exactly once.
+fn spawn_session(command: &mut Command) -> std::io::Result<Child> {
+    // SAFETY: `setsid` is one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) }.spawn()
+}
+
+struct Ranks {
+    children: Vec<Child>,
+    /// A shell that kills every rank's process group once its input closes. That happens however
+    /// the launcher ends, even by SIGKILL.
+    reaper: Child,
+}
+
+impl Ranks {
+    fn new() -> Result<Self> {
+        let mut reaper = Command::new("/bin/sh");
+        reaper.args(["-c", "read -r groups; kill -s KILL -- $groups"]);
+        reaper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self {
+            children: Vec::new(),
+            reaper: spawn_session(&mut reaper).doing("start /bin/sh")?,
+        })
+    }
+
+    fn start(&mut self, mut command: Command) -> std::io::Result<()> {
+        let child = spawn_session(&mut command)?;
+        let group = format!("-{} ", child.id());
+        self.children.push(child);
+        self.reaper.stdin.iter_mut().try_for_each(|input| input.write_all(group.as_bytes()))
+    }
+
+    fn signal(&self, signal: Signal) {
+        for child in &self.children {
+            let _ = kill_process_group(Pid::from_child(child), signal);
+        }
+    }
+
+    fn supervise(&mut self, signals: &mut Signals) -> Result<u8> {
+        let mut running: Vec<usize> = (0..self.children.len()).collect();
+        let mut failure: Option<(ExitStatus, Instant)> = None;
+        let mut escalation =
+            [(GRACE, Signal::TERM), (2 * GRACE, Signal::KILL)].into_iter().peekable();
+        let mut interrupted = false;
+        while !running.is_empty() {
+            std::thread::sleep(POLL);
+            for signal in signals.pending().filter_map(Signal::from_named_raw) {
+                self.signal(if interrupted { Signal::KILL } else { signal });
+                interrupted = true;
+            }
+            for rank in std::mem::take(&mut running) {
+                match self.children[rank].try_wait().doing("wait for a rank")? {
+                    None => running.push(rank),
+                    Some(status) if !status.success() && failure.is_none() => {
+                        if !interrupted {
+                            let _ = writeln!(
+                                std::io::stderr(),
+                                "zeroshard: rank {rank} failed ({status})"
+                            );
+                        }
+                        failure = Some((status, Instant::now()));
+                    }
+                    Some(_) => {}
+                }
+            }
+            let waited = failure.map_or(Duration::ZERO, |(_, since)| since.elapsed());
+            if let Some((_, signal)) = escalation.next_if(|(after, _)| waited > *after) {
+                self.signal(signal);
+            }
+        }
+        let code = |status: ExitStatus| status.code().or(status.signal().map(|n| 128 + n));
+        Ok(failure.map_or(0, |(status, _)| code(status).unwrap_or(1) as u8))
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        for child in self.children.iter_mut().chain([&mut self.reaper]) {
+            let _ = child.wait();
+        }
+    }
+}

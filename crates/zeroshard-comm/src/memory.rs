@@ -1,0 +1,89 @@
+//! Page-aligned, zeroed memory, private or shared between ranks.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::error::{Doing, Result};
+
+/// Memory that this rank may write. A page costs nothing until it is touched.
+#[derive(Debug)]
+pub struct Memory(Alias);
+
+impl Memory {
+    /// Private memory, in huge pages where the system offers them.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let map = MmapOptions::new().len(len).no_reserve_swap().map_anon();
+        let map = map.doing(&format!("reserve {len} bytes of memory"))?;
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self(Alias(Arc::new(map.into()))))
+    }
+
+    /// The part of a shared file that this rank alone writes.
+    pub(crate) fn in_file(file: &File, range: Range<usize>) -> Result<Self> {
+        let map = options(range).map_raw(file).doing("map shared memory")?;
+        Ok(Self(Alias(Arc::new(map))))
+    }
+
+    /// The contents.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping lives as long as `self`. Other ranks only read it, and whoever writes
+        // through an alias keeps clear of the owner's calls.
+        unsafe { std::slice::from_raw_parts(self.0.address(), self.0.size()) }
+    }
+
+    /// The contents, to write.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`; `Memory` is not `Clone`, so `&mut self` excludes other slices.
+        unsafe { std::slice::from_raw_parts_mut(self.0.address(), self.0.size()) }
+    }
+
+    /// The address, for a tensor library that views this memory.
+    pub fn alias(&self) -> Alias {
+        self.0.clone()
+    }
+}
+
+/// The address of a [`Memory`], which stays mapped as long as any alias lives.
+#[derive(Clone, Debug)]
+pub struct Alias(Arc<MmapRaw>);
+
+impl Alias {
+    /// The first byte.
+    pub fn address(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    /// The number of bytes.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// Another rank's shared [`Memory`], mapped read-only.
+///
+/// The ranks must separate its owner's writes from reads of the same bytes by a collective.
+#[derive(Debug)]
+pub struct PeerMemory(MmapRaw);
+
+impl PeerMemory {
+    pub(crate) fn in_file(file: &File, range: Range<usize>) -> Result<Self> {
+        options(range).map_raw_read_only(file).doing("map shared memory").map(Self)
+    }
+
+    /// The contents.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping lives as long as `self`, and by the type's rule nobody writes the
+        // bytes that are being read.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}
+
+fn options(range: Range<usize>) -> MmapOptions {
+    let mut options = MmapOptions::new();
+    options.offset(range.start as u64).len(range.len());
+    options
+}

@@ -1,0 +1,156 @@
+//! How ranks find each other and get the same anonymous files.
+//!
+//! Rank 0 listens on a Unix socket named after the job, and admits only processes of the same user
+//! that know the job's secret. It stops listening once all have come.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::os;
+use crate::error::{Doing, Error, Result};
+use crate::job::Job;
+
+const RETRY: Duration = Duration::from_millis(2);
+/// How long a process that has connected gets to say who it is.
+const GREETING: Duration = Duration::from_secs(5);
+
+/// Connections from rank 0 to every other rank.
+pub(super) enum Star {
+    /// Rank 0, with its connections to ranks 1 and up.
+    Hub(Vec<UnixStream>),
+    Spoke(UnixStream),
+}
+
+impl Star {
+    pub fn connect(job: Job, timeout: Duration) -> Result<Self> {
+        let name = format!("zeroshard-{:x}", job.key.0[0]);
+        let address = os::socket_address(&name).doing("name the job's socket")?;
+        match job.rank {
+            0 if job.size == 1 => Ok(Star::Hub(Vec::new())),
+            0 => {
+                let listener = UnixListener::bind_addr(&address)
+                    .doing("open the job's socket (does another process have RANK=0?)")?;
+                let spokes = admit(&listener, job, timeout);
+                if let Some(path) = address.as_pathname() {
+                    let _ = std::fs::remove_file(path);
+                }
+                spokes.map(Star::Hub)
+            }
+            _ => call(&address, job, timeout).map(Star::Spoke),
+        }
+    }
+
+    /// Gives every rank the same new file of `len` zeroed bytes.
+    pub fn share_file(&mut self, len: usize) -> Result<File> {
+        match self {
+            Star::Hub(spokes) => {
+                let file = os::anonymous_file().doing("create shared memory")?;
+                file.set_len(len as u64).doing(&format!("create {len} bytes of shared memory"))?;
+                for (index, spoke) in spokes.iter().enumerate() {
+                    send_file(spoke, &file).map_err(|_| Error::Exited(vec![index + 1]))?;
+                }
+                Ok(file)
+            }
+            Star::Spoke(hub) => receive_file(hub).doing("get shared memory from rank 0"),
+        }
+    }
+}
+
+/// What a rank says first: the secret, its rank and the job's size.
+fn greeting(job: Job) -> [u128; 3] {
+    [job.key.0[1], job.rank as u128, job.size as u128]
+}
+
+fn admit(listener: &UnixListener, job: Job, timeout: Duration) -> Result<Vec<UnixStream>> {
+    listener.set_nonblocking(true).doing("open the job's socket")?;
+    let start = Instant::now();
+    let mut spokes: Vec<Option<UnixStream>> = (1..job.size).map(|_| None).collect();
+    while spokes.iter().any(Option::is_none) {
+        if start.elapsed() > timeout {
+            let missing = (1..job.size).filter(|rank| spokes[rank - 1].is_none());
+            return Err(Error::Late(missing.collect(), timeout));
+        }
+        let stream = match listener.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                std::thread::sleep(RETRY);
+                continue;
+            }
+            Err(error) => return Err(error).doing("accept another rank"),
+        };
+        let Some([_, rank, size]) = listen_to(&stream).filter(|said| said[0] == job.key.0[1])
+        else {
+            continue;
+        };
+        match spokes.get_mut((rank as usize).wrapping_sub(1)) {
+            Some(slot @ None) if size == job.size as u128 => *slot = Some(stream),
+            _ => {
+                return Err(Error::Setup(format!(
+                    "a process joined as rank {rank} of {size}, which doesn't fit rank 0's job of \
+                     {}; give each process its own RANK and the same WORLD_SIZE",
+                    job.size
+                )));
+            }
+        }
+    }
+    Ok(spokes.into_iter().flatten().collect())
+}
+
+fn listen_to(mut stream: &UnixStream) -> Option<[u128; 3]> {
+    let mut said = [0u128; 3];
+    os::is_same_user(stream).then_some(())?;
+    stream.set_nonblocking(false).ok()?;
+    stream.set_read_timeout(Some(GREETING)).ok()?;
+    stream.read_exact(bytemuck::cast_slice_mut(&mut said)).ok()?;
+    Some(said)
+}
+
+fn call(address: &SocketAddr, job: Job, timeout: Duration) -> Result<UnixStream> {
+    let start = Instant::now();
+    let mut stream = loop {
+        match UnixStream::connect_addr(address) {
+            Ok(stream) if os::is_same_user(&stream) => break stream,
+            _ if start.elapsed() > timeout => return Err(Error::Late(vec![0], timeout)),
+            _ => std::thread::sleep(RETRY),
+        }
+    };
+    // Longer than rank 0 waits, so that rank 0 is the one to say who is missing.
+    stream.set_read_timeout(Some(timeout.saturating_add(GREETING))).doing("greet rank 0")?;
+    stream.write_all(bytemuck::cast_slice(&greeting(job))).doing("greet rank 0")?;
+    Ok(stream)
+}
+
+fn send_file(stream: &UnixStream, file: &File) -> io::Result<()> {
+    let files = [file.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = SendAncillaryBuffer::new(&mut space);
+    extra.push(SendAncillaryMessage::ScmRights(&files));
+    retry_on_intr(|| sendmsg(stream, &[IoSlice::new(&[0])], &mut extra, SendFlags::empty()))?;
+    Ok(())
+}
+
+fn receive_file(stream: &UnixStream) -> io::Result<File> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = RecvAncillaryBuffer::new(&mut space);
+    retry_on_intr(|| {
+        recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut extra, RecvFlags::empty())
+    })?;
+    let file = extra.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    let file =
+        file.ok_or_else(|| io::Error::other("it exited or refused this rank; see its error"))?;
+    fcntl_setfd(&file, FdFlags::CLOEXEC)?;
+    Ok(file.into())
+}

@@ -1,0 +1,86 @@
+//! The few collectives that every host transport offers, and the ones built from them.
+
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::memory::{Memory, PeerMemory};
+
+/// Bytes of a message that travel with its length, in the first round of an exchange.
+const HEAD: usize = 248;
+
+/// Memory that each rank writes its own part of and that all can read.
+#[derive(Debug)]
+pub struct Shared {
+    /// This rank's part.
+    pub own: Memory,
+    /// Every rank's part, by rank; `None` for this rank. Empty if ranks share no memory.
+    pub peers: Vec<Option<PeerMemory>>,
+}
+
+/// Moves bytes between ranks, a bounded amount at a time.
+///
+/// A round is: fill the [outbox](Self::outbox), call one collective, read the
+/// [inboxes](Self::inbox). All ranks must make the same collective calls with the same sizes.
+pub trait Transport: Send {
+    /// This rank, from 0.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn size(&self) -> usize;
+
+    /// Whether ranks can read each other's [`Shared`] memory.
+    fn shares_memory(&self) -> bool;
+
+    /// Sets how long a collective waits for the other ranks.
+    fn set_timeout(&mut self, timeout: Duration);
+
+    /// What this rank sends in the next round. Its length is the same on every rank.
+    fn outbox(&mut self) -> &mut [u8];
+
+    /// Sends the first `len` bytes of the outbox to every rank.
+    fn all_gather(&mut self, len: usize) -> Result<()>;
+
+    /// Sends the `r`-th `len` bytes of the outbox to rank `r`.
+    fn all_to_all(&mut self, len: usize) -> Result<()>;
+
+    /// What `source` sent to this rank in the last round.
+    fn inbox(&self, source: usize) -> &[u8];
+
+    /// Allocates `len` zeroed bytes for each rank.
+    fn share(&mut self, len: usize) -> Result<Shared>;
+
+    /// Tells the other ranks, as far as possible, that this one gives up and why.
+    fn abort(&mut self, message: &str);
+
+    /// Waits for every rank.
+    fn barrier(&mut self) -> Result<()> {
+        self.all_gather(0)
+    }
+
+    /// Gives every rank's message to every rank. Messages may differ in length.
+    fn exchange(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.outbox()[..8].copy_from_slice(&(message.len() as u64).to_le_bytes());
+        let mut lens = Vec::new();
+        let mut messages = vec![Vec::new(); self.size()];
+        let (mut start, mut header, mut window) = (0, 8, HEAD);
+        loop {
+            let part = &message[start.min(message.len())..(start + window).min(message.len())];
+            self.outbox()[header..][..part.len()].copy_from_slice(part);
+            self.all_gather(header + window)?;
+            for (source, message) in messages.iter_mut().enumerate() {
+                let inbox = self.inbox(source);
+                if header > 0 {
+                    lens.push(u64::from_le(bytemuck::pod_read_unaligned(&inbox[..8])) as usize);
+                    message.reserve_exact(lens[source]);
+                }
+                message.extend(&inbox[header..][..window.min(lens[source] - message.len())]);
+            }
+            start += window;
+            let left = lens.iter().max().map_or(0, |longest| longest.saturating_sub(start));
+            if left == 0 {
+                return Ok(messages);
+            }
+            (header, window) = (0, left.min(self.outbox().len()));
+        }
+    }
+}
