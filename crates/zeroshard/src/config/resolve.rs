@@ -1,0 +1,110 @@
+//! Turns checked keys into [`Settings`], and applies the rules that span several keys.
+
+use std::time::Duration;
+
+use zeroshard_kernels::Dtype;
+
+use super::entries::Entries;
+use super::settings::{BatchSizes, LayoutKind, LossScale, Offload, Settings, TransportKind};
+use super::{batch, optimizer, scheduler};
+use crate::Result;
+
+const OVERLAP_COMM: &str = "zero_optimization.overlap_comm";
+
+pub fn settings(keys: &Entries) -> Result<Settings> {
+    let size = |path: &str| keys.whole(path).map(|n| usize::try_from(n).unwrap_or(usize::MAX));
+    let limit = |name| size(&format!("zero_optimization.{name}")).unwrap_or(usize::MAX);
+    let stage = keys.number("zero_optimization.stage") as u8;
+    let precision = precision(keys)?;
+    Ok(Settings {
+        stage,
+        layout: match keys.text("zeroshard.layout").as_deref() {
+            Some("tensor") => LayoutKind::Tensor,
+            Some("whole") => LayoutKind::Whole,
+            _ => LayoutKind::Flat,
+        },
+        pack: keys.flag("zeroshard.pack"),
+        bucket_size: limit("reduce_bucket_size").max(1),
+        param_persistence_threshold: limit("stage3_param_persistence_threshold"),
+        model_persistence_threshold: limit("stage3_model_persistence_threshold"),
+        prefetch_size: limit("stage3_prefetch_bucket_size"),
+        overlap_comm: keys.value(OVERLAP_COMM).map_or(stage == 3, |on| on == true),
+        gather_16bit_weights_on_model_save: keys
+            .flag("zero_optimization.stage3_gather_16bit_weights_on_model_save"),
+        offload_optimizer: offload(keys, "offload_optimizer", stage >= 1)?,
+        offload_param: offload(keys, "offload_param", stage == 3)?,
+        batch: BatchSizes {
+            total: size(batch::TOTAL),
+            micro: size(batch::MICRO),
+            accumulation: size(batch::ACCUMULATION),
+        },
+        dataloader_drop_last: keys.flag("dataloader_drop_last"),
+        clip: Some(keys.number("gradient_clipping")).filter(|&norm| norm > 0.0),
+        precision,
+        auto_cast: precision == Dtype::F16 && keys.flag("fp16.auto_cast"),
+        loss_scale: if precision == Dtype::F16 { loss_scale(keys) } else { LossScale::Static(1.0) },
+        max_skipped_steps: keys.number("zeroshard.max_skipped_steps") as u32,
+        optimizer: optimizer::resolve(keys)?,
+        scheduler: scheduler::resolve(keys)?,
+        transport: match keys.text("zeroshard.transport").as_deref() {
+            Some("shm") => TransportKind::Shm,
+            Some("torch") => TransportKind::Torch,
+            Some("mpi") => TransportKind::Mpi,
+            _ => TransportKind::Auto,
+        },
+        reproducible: keys.flag("zeroshard.reproducible"),
+        timeout: Duration::from_secs_f64(keys.number("zeroshard.timeout_s").max(1e-9)),
+    })
+}
+
+/// What `"auto"` became at `path`, for the keys whose default depends on others.
+pub fn chosen(keys: &Entries, settings: &Settings, path: &str) -> Option<String> {
+    match path {
+        OVERLAP_COMM => Some(settings.overlap_comm.to_string()),
+        optimizer::WEIGHT_DECAY => Some(optimizer::weight_decay(keys).to_string()),
+        optimizer::BETAS => Some(format!("{:?}", optimizer::betas(keys))),
+        _ => None,
+    }
+}
+
+fn precision(keys: &Entries) -> Result<Dtype> {
+    match (keys.flag("fp16.enabled"), keys.flag("bf16.enabled")) {
+        (true, true) => {
+            let problem = "fp16.enabled and bf16.enabled are both true; turn one off";
+            Err(keys.error("bf16.enabled", problem))
+        }
+        (true, false) => Ok(Dtype::F16),
+        (false, true) => Ok(Dtype::Bf16),
+        (false, false) => Ok(Dtype::F32),
+    }
+}
+
+fn loss_scale(keys: &Entries) -> LossScale {
+    match keys.number("fp16.loss_scale") {
+        0.0 => LossScale::Dynamic {
+            initial: 2_f64.powi(keys.number("fp16.initial_scale_power") as i32),
+            window: keys.number("fp16.loss_scale_window") as u64,
+            hysteresis: keys.number("fp16.hysteresis") as u32,
+            consecutive_hysteresis: keys.flag("fp16.consecutive_hysteresis"),
+            min: keys.number("fp16.min_loss_scale"),
+        },
+        scale => LossScale::Static(scale),
+    }
+}
+
+/// Reads an offload section, which counts only at a stage where its state is `sharded`.
+fn offload(keys: &Entries, section: &str, sharded: bool) -> Result<Offload> {
+    let [device, pin_memory, folder] = ["device", "pin_memory", "nvme_path"]
+        .map(|name| format!("zero_optimization.{section}.{name}"));
+    match keys.text(&device).as_deref().filter(|_| sharded) {
+        Some("cpu") => Ok(Offload::Cpu { pin_memory: keys.flag(&pin_memory) }),
+        Some("nvme") => match keys.text(&folder) {
+            Some(path) => Ok(Offload::Nvme { path: path.into() }),
+            None => {
+                let problem = format!("{device} is \"nvme\", which needs a folder; set {folder}");
+                Err(keys.error(&device, problem))
+            }
+        },
+        _ => Ok(Offload::None),
+    }
+}
