@@ -80,8 +80,10 @@ impl Kind {
             (Kind::Word(words), Value::String(text)) => {
                 words.iter().find(|word| word.eq_ignore_ascii_case(text.trim())).map(|&w| w.into())
             }
-            (Kind::Text, Value::String(text)) if !text.trim().is_empty() && !is_template(text) => {
-                Some(text.trim().into())
+            (Kind::Text, Value::String(text)) => {
+                // A name such as `ADAMW` is capitals too, so here it takes an underscore.
+                let unfilled = is_template(text) || (is_variable_name(text) && text.contains('_'));
+                (!unfilled && !text.trim().is_empty()).then(|| text.trim().into())
             }
             (Kind::OptIn, _) => opted_in(value).map(Value::from),
             (Kind::OptOut, Value::Array(items)) => Some((!items.is_empty()).into()),
@@ -93,9 +95,9 @@ impl Kind {
             (Kind::Any, Value::Array(items)) => {
                 items.iter().map(|item| self.convert(item)).collect()
             }
-            (Kind::Any, _) => {
-                Some(Some(unquote(value)).filter(|v| !v.is_null()).unwrap_or(value.clone()))
-            }
+            // PyTorch takes "none" as a word.
+            (Kind::Any, _) if unquote(value).is_null() => Some(value.clone()),
+            (Kind::Any, _) => Some(unquote(value)),
             _ => None,
         }
     }
@@ -106,7 +108,7 @@ impl Kind {
             Kind::Flag => "true or false".into(),
             Kind::Whole(min, LARGE) => format!("a whole number, {min} or more"),
             Kind::Whole(min, max) => format!("a whole number from {min} to {max}"),
-            Kind::Size => "a number of elements".into(),
+            Kind::Size => "a count, 0 or more".into(),
             Kind::Number(Range(_, words)) => words.into(),
             Kind::PerGroup(Range(_, words)) => {
                 format!("{words}, or a list with one for each group")

@@ -65,7 +65,14 @@ impl Reader {
             };
             if let Err(problem) = outcome {
                 let problem = format!("{} {problem}", excerpt(&written));
-                self.problems.push(self.entries.origin.at(member.line, problem));
+                let origin = &self.entries.origin;
+                self.problems.push(match member.line {
+                    _ if self.problems.is_empty() => origin.at(member.line, problem),
+                    Some(line) if !matches!(origin, Origin::Inline) => {
+                        format!("Line {line}: {problem}")
+                    }
+                    _ => problem,
+                });
             }
         }
     }

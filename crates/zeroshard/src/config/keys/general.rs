@@ -5,7 +5,6 @@ use crate::config::kind::Kind::{self, Flag, Number, Size, Text, Whole, Word};
 use crate::config::kind::{NON_NEGATIVE, Range};
 
 const BATCH: Kind = Whole(1, u32::MAX as u64);
-const TIMES: Kind = Whole(1, u32::MAX as u64);
 const DEVICE: Kind = Word(&["none", "cpu", "nvme"]);
 /// The upper bound keeps a deadline, now plus the timeout, from overflowing.
 const SECONDS: Range = Range(|x| x > 0.0 && x <= 1e9, "a number above 0, at most 1e9");
@@ -31,12 +30,14 @@ pub const KEYS: &[Key] = &[
     section("fp16").switch("fp16.enabled", OFF_ON),
     key("fp16.enabled", Flag, "false", "Compute in fp16, with a loss scale."),
     key("fp16.auto_cast", Flag, "false", "With fp16, cast the model's float inputs to it."),
-    key("fp16.loss_scale", Number(NON_NEGATIVE), "0", "A fixed loss scale, or 0 for a dynamic one."),
+    key("fp16.loss_scale", Number(NON_NEGATIVE), "0",
+        "A fixed loss scale, or 0 for a dynamic one."),
     key("fp16.initial_scale_power", Whole(0, 127), "16",
         "The dynamic scale starts at 2 to this power."),
     key("fp16.loss_scale_window", POSITIVE, "1000",
         "Clean steps in a row after which the scale doubles."),
-    key("fp16.hysteresis", TIMES, "2", "The overflow on which the scale first halves."),
+    key("fp16.hysteresis", Whole(1, u32::MAX as u64), "2",
+        "The overflow on which the scale first halves."),
     key("fp16.consecutive_hysteresis", Flag, "false", "Every clean step restores the hysteresis."),
     key("fp16.min_loss_scale", Number(NON_NEGATIVE), "1", "The lowest dynamic scale."),
     section("bf16").old(&["bfloat16"]).switch("bf16.enabled", OFF_ON),

@@ -11,7 +11,6 @@ mod refused;
 use serde_json::Value;
 
 use super::document::join;
-use super::hjson::literal;
 use super::kind::{Kind, LARGE};
 
 pub use params::{OPTIMIZERS, SCHEDULES};
@@ -97,12 +96,8 @@ impl Key {
     }
 
     pub fn default_value(&self) -> Option<Value> {
-        let text = self.default;
-        let value = serde_json::from_str(text).ok().or(literal(text).filter(|v| !v.is_null()));
-        self.kind
-            .read(&value.unwrap_or(text.into()))
-            .ok()
-            .filter(|_| !matches!(self.kind, Kind::Text))
+        let value = serde_json::from_str(self.default).unwrap_or_else(|_| self.default.into());
+        self.kind.read(&value).ok()
     }
 }
 
