@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::error::{Doing, Result};
 
@@ -60,6 +60,19 @@ impl Alias {
     /// The number of bytes.
     pub fn size(&self) -> usize {
         self.0.len()
+    }
+
+    /// Returns the pages of private memory from `start` on to the system. They then read as zeros.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may be using those bytes, and `start` must be a multiple of the page size.
+    pub unsafe fn discard_from(&self, start: usize) {
+        let (advice, len) = (UncheckedAdvice::DontNeed, self.size().saturating_sub(start));
+        if len > 0 {
+            // SAFETY: the caller's promise.
+            let _ = unsafe { self.0.unchecked_advise_range(advice, start, len) };
+        }
     }
 }
 

@@ -1,12 +1,47 @@
 //! A ZeRO training engine that knows no tensor library.
+//!
+//! To train, use a front end: the `zeroshard-burn` crate, or the `zeroshard` Python package. This
+//! crate has the types that they share with their users.
 
+mod agreement;
+mod channel;
 #[doc(hidden)]
 pub mod config;
+mod engine;
 mod error;
+mod executor;
+mod host;
+mod layout;
+mod ledger;
 #[doc(hidden)]
 pub mod lr_schedule;
+mod memory;
+mod model;
+mod scaler;
 #[doc(hidden)]
 pub mod text;
+mod window;
+mod world;
 
 pub use config::Config;
+pub use engine::StepReport;
 pub use error::{Error, Result};
+pub use memory::MemoryReport;
+pub use world::World;
+#[doc(hidden)]
+pub use zeroshard_comm::launch;
+
+/// What the front ends are built on. It changes without notice.
+#[doc(hidden)]
+pub mod frontend {
+    pub use zeroshard_comm as comm;
+    pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Hyper, Rule, Squares, Step};
+
+    pub use crate::engine::{Engine, Hypers, LocalState, Model, Update};
+    pub use crate::executor::*;
+    pub use crate::host::{Lease, Region, Shards};
+    pub use crate::layout::{Bucket, Layout, Piece, Place};
+    pub use crate::model::Param;
+    pub use crate::window::Weight;
+    pub use crate::world::lock;
+}

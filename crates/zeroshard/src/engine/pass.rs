@@ -1,0 +1,137 @@
+//! Forward and backward: gathering weights and reducing gradients.
+
+use std::cmp::Reverse;
+
+use super::Engine;
+use crate::agreement::{Call, Offer};
+use crate::channel::Request;
+use crate::error::{Error, Result};
+use crate::executor::Gradient;
+use crate::host::Lease;
+use crate::window::Weight;
+
+impl Engine {
+    /// Assembles the weights of `buckets`, and returns those that the executor hands back.
+    pub fn gather(&self, buckets: &[usize]) -> Result<Vec<(usize, Lease)>> {
+        if !self.shares_memory() {
+            return self.call(Call::Gather, buckets, &[]);
+        }
+        self.channel().execute(self.id, Call::Gather.name(), |executor| {
+            let leases = buckets
+                .iter()
+                .map(|&bucket| Ok(executor.gather(bucket, true)?.map(|lease| (bucket, lease))));
+            leases.filter_map(Result::transpose).collect()
+        })
+    }
+
+    /// Serves the other ranks' gathers until they have all finished forward.
+    pub fn leave_forward(&self) -> Result<()> {
+        if !self.shares_memory() && self.layout.buckets.iter().any(|bucket| !bucket.kept) {
+            self.call(Call::LeaveForward, &[], &[])?;
+        }
+        Ok(())
+    }
+
+    /// Starts a backward pass, whose loss must be scaled by [`loss_scale`](Self::loss_scale).
+    pub fn begin_backward(&mut self, weight: Weight) -> Result<()> {
+        self.window.begin_pass(weight)
+    }
+
+    /// Adds gradients to the window. Those of parameters outside the optimizer are dropped.
+    pub fn reduce(&mut self, gradients: &[Gradient<'_>]) -> Result<()> {
+        gradients.iter().try_for_each(|gradient| self.check(gradient))?;
+        // A pass of no weight adds nothing, even if its gradients are NaN.
+        let counts = |gradient: &&Gradient<'_>| {
+            self.window.factor != 0.0 && self.layout.params[gradient.param].group.is_some()
+        };
+        let mut gradients: Vec<_> = gradients.iter().filter(counts).copied().collect();
+        let layout = std::sync::Arc::clone(&self.layout);
+        let unit = |gradient: &Gradient<'_>| layout.places[gradient.param].unit;
+        gradients.sort_by_key(|gradient| Reverse(unit(gradient)));
+        gradients.chunk_by(|a, b| unit(a) == unit(b)).try_for_each(|unit| self.reduce_unit(unit))
+    }
+
+    fn reduce_unit(&mut self, gradients: &[Gradient<'_>]) -> Result<()> {
+        let params: Vec<usize> = gradients.iter().map(|gradient| gradient.param).collect();
+        let factor = self.window.factor;
+        // Below stage 2 a rank may keep whole gradients, which saves all but one reduce a step.
+        let wait = !self.shares_memory() && self.settings().stage < 2 && !self.window.is_boundary();
+        if !wait && !params.iter().any(|&param| self.held[param]) {
+            return self.offer(params, factor, false, gradients);
+        }
+        for &gradient in gradients {
+            let fresh = !std::mem::replace(&mut self.held[gradient.param], true);
+            self.channel()
+                .execute(self.id, "backward", |executor| executor.hold(gradient, factor, fresh))?;
+        }
+        if wait { Ok(()) } else { self.reduce_held(params) }
+    }
+
+    /// Reduces the sums that this rank has held back for `params`, which are of one unit.
+    fn reduce_held(&mut self, params: Vec<usize>) -> Result<()> {
+        params.iter().for_each(|&param| self.held[param] = false);
+        self.offer(params, 1.0, true, &[])
+    }
+
+    /// Reduces all that this rank still holds back.
+    pub(super) fn reduce_all_held(&mut self) -> Result<()> {
+        let layout = std::sync::Arc::clone(&self.layout);
+        let unit = |param: &usize| layout.places[*param].unit;
+        let mut params: Vec<usize> =
+            (0..self.held.len()).filter(|&param| self.held[param]).collect();
+        params.sort_by_key(|param| Reverse(unit(param)));
+        params
+            .chunk_by(|a, b| unit(a) == unit(b))
+            .try_for_each(|unit| self.reduce_held(unit.to_vec()))
+    }
+
+    fn offer(
+        &self,
+        params: Vec<usize>,
+        factor: f32,
+        held: bool,
+        own: &[Gradient<'_>],
+    ) -> Result<()> {
+        let (pass, unit) = (self.window.pass, self.layout.places[params[0]].unit);
+        self.call(Call::Reduce(Offer { pass, unit, params, factor, held }), &[], own).map(drop)
+    }
+
+    /// Serves the other ranks until they have all finished backward.
+    pub fn end_backward(&mut self) -> Result<()> {
+        let pass = self.window.pass;
+        self.window.pass.repeat += 1;
+        self.call(Call::LeaveBackward(pass), &[], &[]).map(drop)
+    }
+
+    /// Records that a loss of this window was infinite or NaN, to explain a skipped step.
+    pub fn note_bad_loss(&mut self) {
+        self.window.loss_finite = false;
+    }
+
+    fn call(
+        &self,
+        call: Call,
+        gathers: &[usize],
+        own: &[Gradient<'_>],
+    ) -> Result<Vec<(usize, Lease)>> {
+        Ok(self.channel().request(Request { engine: Some(self.id), gathers, call, own })?.gathered)
+    }
+
+    fn check(&self, &Gradient { param, values }: &Gradient<'_>) -> Result<()> {
+        let param = &self.layout.params[param];
+        match values {
+            Some(values) if (values.dtype(), values.numel()) != (param.dtype, param.numel()) => {
+                Err(Error::Usage(format!(
+                    "the gradient of {} has {} {} elements, but the parameter has {} {}; don't change a \
+                 parameter's shape or dtype once the engine has it",
+                    param.name,
+                    values.numel(),
+                    values.dtype(),
+                    param.numel(),
+                    param.dtype
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}

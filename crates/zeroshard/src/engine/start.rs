@@ -1,0 +1,187 @@
+//! Starting an engine: checking that the ranks mean the same job, and saying what is in effect.
+
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+use zeroshard_kernels::Dtype;
+
+use super::{Engine, Hypers, Model, Progress};
+use crate::channel::{Channel, Member};
+use crate::config::{Choice, Config, LossScale, Offload, Settings, TransportKind};
+use crate::error::{Error, Result};
+use crate::executor::{Link, Setup};
+use crate::layout::Layout;
+use crate::ledger::Ledger;
+use crate::scaler::Scaler;
+use crate::window::Window;
+use crate::world::World;
+
+const CALL: &str = "initialize";
+
+impl Engine {
+    /// Shards `model` over `world`. Every rank must call it, and then write the initial weights.
+    pub fn new(world: &World, config: &Config, model: Model) -> Result<Self> {
+        let settings = config.settings();
+        let mut channel = world.channel();
+        channel.link.set_timeout(settings.timeout);
+        // First, so that whatever is refused below is refused on every rank.
+        check_alike(&mut channel, &describe(settings, &model))?;
+        check_support(settings, &*channel.link)?;
+        let batch = config.batch(world.size())?;
+        if let (Hypers::Scheduled(groups), Some(Choice::BuiltIn(schedule))) =
+            (&model.hypers, &settings.scheduler)
+        {
+            schedule.check(groups.len())?;
+        }
+
+        let Model { params, hypers, views } = model;
+        let count = params.len();
+        let layout = Arc::new(Layout::new(params, settings, world.size()));
+        let setup =
+            Setup { engine: channel.created, rank: world.rank(), layout: &layout, settings, views };
+        let executor = channel.guard(CALL, |channel| channel.link.executor(&setup))?;
+        let id = channel.add(Member {
+            layout: Arc::clone(&layout),
+            executor,
+            ledger: Ledger::new(count),
+        });
+        if world.rank() == 0 {
+            config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+        let scaler = Scaler::new(settings.loss_scale);
+        Ok(Self {
+            world: world.clone(),
+            id,
+            config: config.clone(),
+            batch,
+            layout,
+            views,
+            link: (channel.link.name(), channel.link.shares_memory()),
+            hypers,
+            window: Window::new(batch.accumulation),
+            held: vec![false; count],
+            progress: Progress { steps: 0, skipped: 0, scaler, counts: vec![0; count] },
+            first_skip: None,
+        })
+    }
+
+    /// A few lines on what is in effect. A front end that supplies the optimizer or the schedule
+    /// describes it.
+    pub fn summary(&self, optimizer: Option<&str>, schedule: Option<&str>) -> String {
+        let (settings, layout, ranks) = (self.settings(), &self.layout, self.world.size());
+        let elements = |trained: bool| -> usize {
+            let params =
+                layout.params.iter().filter(|p| !trained || p.group.is_some() && !p.frozen);
+            params.map(|param| param.numel()).sum()
+        };
+        let (Hypers::Scheduled(groups) | Hypers::Live(groups)) = &self.hypers;
+        let own_optimizer = groups.first().map_or("none".into(), |first| {
+            format!("{} at rate {}, {} group(s)", first.rule.name(), first.lr, groups.len())
+        });
+        let own_schedule = match &settings.scheduler {
+            Some(Choice::BuiltIn(schedule)) => format!("{schedule}, from the config"),
+            _ => "constant".into(),
+        };
+        let scale = match settings.loss_scale {
+            LossScale::Dynamic { initial, .. } => format!(", dynamic loss scale from {initial}"),
+            LossScale::Static(scale) if settings.precision == Dtype::F16 => {
+                format!(", loss scale {scale}")
+            }
+            LossScale::Static(_) => String::new(),
+        };
+        let micro = self.batch.micro.map_or("as given".into(), |micro| micro.to_string());
+        let autos = self.config.autos().iter().map(|(key, value)| format!("{key} = {value}"));
+        let rows = [
+            (
+                "model",
+                format!(
+                    "{} parameters, {} trained, in {} unit(s)",
+                    elements(false),
+                    elements(true),
+                    layout.units()
+                ),
+            ),
+            ("precision", format!("{}{scale}", settings.precision)),
+            (
+                "batch",
+                format!(
+                    "micro-batch {micro} x accumulation {} x {ranks} rank(s)",
+                    self.batch.accumulation
+                ),
+            ),
+            ("optimizer", optimizer.map_or(own_optimizer, str::to_owned)),
+            ("schedule", schedule.map_or(own_schedule, str::to_owned)),
+            ("clipping", settings.clip.map_or("off".into(), |norm| format!("at norm {norm}"))),
+            (
+                "offload",
+                if settings.offload_optimizer == Offload::None { "" } else { "optimizer on cpu" }
+                    .into(),
+            ),
+            ("\"auto\"", autos.collect::<Vec<_>>().join(", ")),
+            ("no effect", self.config.no_effect().join(", ")),
+        ];
+        let kind = format!("{:?}", settings.layout).to_lowercase();
+        let mut text = format!(
+            "zeroshard: stage {} on {ranks} rank(s) over {}, {kind} layout",
+            settings.stage, self.link.0
+        );
+        for (label, value) in rows.iter().filter(|(_, value)| !value.is_empty()) {
+            text += &format!("\n  {label:<10} {value}");
+        }
+        text
+    }
+}
+
+fn check_support(settings: &Settings, link: &dyn Link) -> Result<()> {
+    let asked = format!("{:?}", settings.transport).to_lowercase();
+    let problem = if settings.transport != TransportKind::Auto && asked != link.name() {
+        format!(
+            "zeroshard.transport is \"{asked}\", but these ranks talk over \"{}\"; set it to \"auto\"",
+            link.name()
+        )
+    } else if settings.reproducible && !link.shares_memory() {
+        format!(
+            "zeroshard.reproducible needs shared memory, but these ranks talk over \"{}\", which \
+             promises equal results only to rounding; turn it off, or run on one machine's CPUs",
+            link.name()
+        )
+    } else if [&settings.offload_optimizer, &settings.offload_param]
+        .iter()
+        .any(|to| matches!(to, Offload::Nvme { .. }))
+    {
+        "offload to nvme is not supported; set the device to \"cpu\" or \"none\"".into()
+    } else {
+        return Ok(());
+    };
+    Err(Error::Config(problem))
+}
+
+/// One line for each thing that must be the same on every rank.
+fn describe(settings: &Settings, model: &Model) -> Vec<String> {
+    let values = serde_json::to_value(settings).unwrap_or_default();
+    let settings = values.as_object().into_iter().flatten().filter(|(key, _)| *key != "timeout");
+    let params = model.params.iter().map(|param| {
+        let role = match param.group {
+            None => "outside the optimizer".into(),
+            Some(group) => {
+                format!("{} in group {group}", if param.frozen { "frozen" } else { "trained" })
+            }
+        };
+        format!("parameter {} of shape {:?} in {}, {role}", param.name, param.shape, param.dtype)
+    });
+    settings.map(|(key, value)| format!("the setting {key} = {value}")).chain(params).collect()
+}
+
+fn check_alike(channel: &mut Channel, lines: &Vec<String>) -> Result<()> {
+    let hashes = channel.together(None, CALL, &xxh3_64(lines.join("\n").as_bytes()))?;
+    let Some(other) = hashes.iter().position(|hash| *hash != hashes[0]) else { return Ok(()) };
+    let lines = channel.exchange(CALL, lines)?;
+    let at = lines[0].iter().zip(&lines[other]).take_while(|(a, b)| a == b).count();
+    let line = |rank: usize| lines[rank].get(at).map_or("no more parameters", String::as_str);
+    Err(Error::Ranks(format!(
+        "the ranks were given different models or configs: rank 0 has {}, but rank {other} has \
+         {}; build the same model and pass the same config on every rank",
+        line(0),
+        line(other)
+    )))
+}

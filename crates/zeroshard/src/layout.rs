@@ -1,0 +1,198 @@
+//! Which rank owns which elements. A pure function of the model, the settings and the world size.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::ops::Range;
+
+use zeroshard_kernels::Dtype;
+
+use crate::config::{LayoutKind, Settings};
+use crate::model::{Param, find_units};
+
+/// Gathered parameters start on this many bytes, as a tensor library's own do. Matrix products
+/// round differently on other addresses.
+pub const ALIGN: usize = 64;
+
+/// Parameters of one unit and dtype that travel in one collective.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bucket {
+    /// The format of its weights.
+    pub dtype: Dtype,
+    /// Its parameters, in the model's order.
+    pub params: Vec<usize>,
+    /// How it is cut, or `None` if every rank owns all of it.
+    pub cut: Option<LayoutKind>,
+    /// Whether its weights stay whole between uses.
+    pub kept: bool,
+    /// Whether its parameters start out untrained.
+    pub frozen: bool,
+    /// The elements of its gathered buffer, alignment included.
+    pub gathered_len: usize,
+    /// The elements of its longest shard, padding included.
+    pub shard_len: usize,
+}
+
+/// Where one parameter is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    /// Its unit.
+    pub unit: usize,
+    /// Its bucket.
+    pub bucket: usize,
+    /// Its first element in the bucket's gathered buffer.
+    pub offset: usize,
+    /// Its first element in the buffer that `flat` cuts, and otherwise in a shard that holds it.
+    start: usize,
+    /// The rank that holds it in the `whole` layout.
+    owner: usize,
+}
+
+/// The elements of one parameter that one rank owns.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Piece {
+    /// Their positions in the flattened parameter.
+    pub range: Range<usize>,
+    /// The position of the first in the rank's shard of the bucket.
+    pub at: usize,
+    /// Their number, with the zeros that the `tensor` layout adds.
+    pub padded_len: usize,
+}
+
+/// Maps every element of a model to the ranks that own it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    /// The world size.
+    pub ranks: usize,
+    /// The model's parameters.
+    pub params: Vec<Param>,
+    /// Each parameter's place.
+    pub places: Vec<Place>,
+    /// All buckets, in order of their first parameter.
+    pub buckets: Vec<Bucket>,
+}
+
+impl Layout {
+    /// Lays `params` out over `ranks`.
+    pub fn new(params: Vec<Param>, settings: &Settings, ranks: usize) -> Self {
+        let units = find_units(&params);
+        let mut layout = Self { ranks, params, places: Vec::new(), buckets: Vec::new() };
+        let most = match settings.layout {
+            LayoutKind::Tensor if settings.pack => settings.bucket_size,
+            LayoutKind::Tensor => 0,
+            LayoutKind::Flat | LayoutKind::Whole => usize::MAX,
+        };
+        let mut persistent_left = settings.model_persistence_threshold;
+        let mut open = HashMap::new();
+        for (index, (param, unit)) in layout.params.iter().zip(units).enumerate() {
+            let numel = param.numel();
+            let persistent = settings.stage == 3
+                && numel <= settings.param_persistence_threshold.min(persistent_left);
+            persistent_left -= if persistent { numel } else { 0 };
+            let key = (unit, param.dtype, param.frozen, persistent);
+            let fits = |&bucket: &usize| layout.buckets[bucket].gathered_len + numel <= most;
+            let bucket = open.get(&key).copied().filter(fits).unwrap_or(layout.buckets.len());
+            if bucket == layout.buckets.len() {
+                open.insert(key, bucket);
+                layout.buckets.push(Bucket {
+                    dtype: param.dtype,
+                    params: Vec::new(),
+                    cut: (settings.stage > 0 && !persistent).then_some(settings.layout),
+                    kept: settings.stage < 3 || persistent,
+                    frozen: param.frozen,
+                    gathered_len: 0,
+                    shard_len: 0,
+                });
+            }
+            let home = &mut layout.buckets[bucket];
+            let offset = home.gathered_len.next_multiple_of(ALIGN / param.dtype.size());
+            home.gathered_len = offset + numel;
+            home.params.push(index);
+            layout.places.push(Place { unit, bucket, offset, start: offset, owner: 0 });
+        }
+        layout.assign_owners();
+        (0..layout.buckets.len()).for_each(|bucket| layout.fill_shards(bucket));
+        layout
+    }
+
+    /// Gives each parameter of the `whole` layout to the rank with the least so far. Frozen ones are
+    /// dealt separately, so that they don't unbalance the optimizer state.
+    fn assign_owners(&mut self) {
+        let empty: BinaryHeap<_> = (0..self.ranks).map(|rank| Reverse((0, rank))).collect();
+        let mut loads = [empty.clone(), empty];
+        for (param, place) in self.params.iter().zip(&mut self.places) {
+            if self.buckets[place.bucket].cut == Some(LayoutKind::Whole)
+                && let Some(mut least) = loads[usize::from(param.frozen)].peek_mut()
+            {
+                let Reverse((load, rank)) = &mut *least;
+                place.owner = *rank;
+                *load += param.numel();
+            }
+        }
+    }
+
+    fn fill_shards(&mut self, bucket: usize) {
+        let bucket = &mut self.buckets[bucket];
+        let Some(cut) = bucket.cut else {
+            bucket.shard_len = bucket.gathered_len;
+            return;
+        };
+        let mut ends = HashMap::<usize, usize>::new();
+        for &param in &bucket.params {
+            let (numel, place) = (self.params[param].numel(), &mut self.places[param]);
+            let end = ends.entry(place.owner).or_default();
+            place.start = *end;
+            *end += if cut == LayoutKind::Tensor { numel.div_ceil(self.ranks) } else { numel };
+        }
+        let longest = ends.into_values().max().unwrap_or(0);
+        bucket.shard_len =
+            if cut == LayoutKind::Flat { longest.div_ceil(self.ranks) } else { longest };
+    }
+
+    /// The bucket that `param` is in.
+    pub fn bucket_of(&self, param: usize) -> &Bucket {
+        &self.buckets[self.places[param].bucket]
+    }
+
+    /// The elements of `param` that `rank` owns, which may be none.
+    pub fn piece(&self, param: usize, rank: usize) -> Piece {
+        let (numel, place, bucket) =
+            (self.params[param].numel(), self.places[param], self.bucket_of(param));
+        let unpadded = |range: Range<usize>, at| Piece { padded_len: range.len(), range, at };
+        match bucket.cut {
+            None => unpadded(0..numel, place.start),
+            Some(LayoutKind::Whole) if rank == place.owner => unpadded(0..numel, place.start),
+            Some(LayoutKind::Whole) => unpadded(0..0, 0),
+            Some(LayoutKind::Tensor) => {
+                let len = numel.div_ceil(self.ranks);
+                let cut = |rank: usize| (rank * len).min(numel);
+                Piece { range: cut(rank)..cut(rank + 1), at: place.start, padded_len: len }
+            }
+            Some(LayoutKind::Flat) => {
+                let len = bucket.shard_len;
+                let cut = |rank: usize| (rank * len).saturating_sub(place.start).min(numel);
+                unpadded(cut(rank)..cut(rank + 1), place.start.saturating_sub(rank * len).min(len))
+            }
+        }
+    }
+
+    /// The elements of `rank`'s shard of `bucket`, padding included.
+    pub fn shard_len(&self, bucket: usize, rank: usize) -> usize {
+        let bucket = &self.buckets[bucket];
+        match bucket.cut {
+            Some(LayoutKind::Whole) => {
+                bucket.params.iter().map(|&p| self.piece(p, rank).padded_len).sum()
+            }
+            _ => bucket.shard_len,
+        }
+    }
+
+    /// Whether `rank`'s piece of `param` counts in a sum over the model. Copies count once.
+    pub fn counts(&self, param: usize, rank: usize) -> bool {
+        rank == 0 || self.bucket_of(param).cut.is_some()
+    }
+
+    /// The number of units.
+    pub fn units(&self) -> usize {
+        self.places.iter().map(|place| place.unit + 1).max().unwrap_or(0)
+    }
+}
