@@ -1,0 +1,195 @@
+//! Gives a module parameters that gather their weights when they are first read.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use burn::module::{Module, Param, ParamId};
+use burn::tensor::{AllocationProperty, Bytes, DType, Device, Gradients, Tensor, TensorData};
+use zeroshard::frontend::{self, Dtype, Layout, lock};
+use zeroshard::{Error, Result};
+
+use crate::survey::{Each, map, stand_in};
+
+/// Flat weights without autodiff, by parameter.
+type Cache = HashMap<usize, Tensor<1>>;
+
+/// The part of an engine that lazy parameters and blocks hold on to.
+pub(crate) struct Shared {
+    pub core: Mutex<frontend::Engine>,
+    pub layout: Arc<Layout>,
+    /// Each parameter's index in the layout.
+    pub indices: HashMap<ParamId, usize>,
+    pub devices: Vec<Device>,
+    /// The weights that stay whole between uses.
+    kept: Mutex<Cache>,
+    /// The first error in code that Burn gives no way to return one from.
+    failure: Mutex<Option<Error>>,
+}
+
+pub(crate) fn burn_dtype(dtype: Dtype) -> DType {
+    match dtype {
+        Dtype::F32 => DType::F32,
+        Dtype::Bf16 => DType::BF16,
+        Dtype::F16 => DType::F16,
+    }
+}
+
+impl Shared {
+    pub fn new(
+        core: frontend::Engine,
+        indices: HashMap<ParamId, usize>,
+        devices: Vec<Device>,
+    ) -> Self {
+        let (layout, core) = (Arc::clone(core.layout()), Mutex::new(core));
+        Self { core, layout, indices, devices, kept: Mutex::default(), failure: Mutex::default() }
+    }
+
+    /// Gathers the kept weights again, after they have changed.
+    pub fn refresh(&self) -> Result<()> {
+        let mut kept = lock(&self.kept);
+        kept.clear();
+        let buckets = &self.layout.buckets;
+        self.gather(
+            &(0..buckets.len()).filter(|&bucket| buckets[bucket].kept).collect::<Vec<_>>(),
+            &mut kept,
+        )
+    }
+
+    /// On the CPU the tensors are views of the gathered buffer, which Burn copies before a write.
+    fn gather(&self, buckets: &[usize], cache: &mut Cache) -> Result<()> {
+        if buckets.is_empty() {
+            return Ok(());
+        }
+        for (bucket, lease) in lock(&self.core).gather(buckets)? {
+            let (bucket, buffer) = (&self.layout.buckets[bucket], bytes::Bytes::from_owner(lease));
+            let (size, dtype) = (bucket.dtype.size(), burn_dtype(bucket.dtype));
+            for &param in &bucket.params {
+                let (offset, numel) =
+                    (self.layout.places[param].offset, self.layout.params[param].numel());
+                let bytes = buffer.slice(offset * size..(offset + numel) * size);
+                let data = TensorData::from_bytes(
+                    Bytes::from_shared(bytes, AllocationProperty::Other),
+                    [numel],
+                    dtype,
+                );
+                cache.insert(param, Tensor::from_data(data, (&self.devices[param], dtype)));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fail(&self, error: Error) {
+        lock(&self.failure).get_or_insert(error);
+    }
+
+    /// Returns the error of any [`fail`](Self::fail) since the last call.
+    pub fn check(&self) -> Result<()> {
+        lock(&self.failure).take().map_or(Ok(()), Err)
+    }
+}
+
+/// A leaf of an autodiff graph, of any rank.
+pub(crate) trait Tap: Send {
+    /// Removes the leaf's gradient from `grads`, and returns it flat.
+    fn take_grad(&self, grads: &mut Gradients) -> Option<Tensor<1>>;
+}
+
+impl<const D: usize> Tap for Tensor<D> {
+    fn take_grad(&self, grads: &mut Gradients) -> Option<Tensor<1>> {
+        Some(self.grad_remove(grads)?.reshape([-1]))
+    }
+}
+
+/// A parameter's tensor in one autodiff graph.
+pub(crate) struct Leaf {
+    pub param: usize,
+    pub tensor: Box<dyn Tap>,
+}
+
+/// One use of a module. The weights that it gathers live as long as the module or its graph.
+pub(crate) struct Scope {
+    shared: Arc<Shared>,
+    /// Whether parameters that are trained join the autodiff graph.
+    tracked: bool,
+    gathered: Mutex<Cache>,
+    leaves: Mutex<Vec<Leaf>>,
+    /// The parameters that were read, trained or not.
+    read: Mutex<Vec<usize>>,
+}
+
+impl Scope {
+    /// Returns `module` with lazy parameters that read the engine's weights.
+    pub fn open<M: Module>(shared: &Arc<Shared>, module: M, tracked: bool) -> (M, Arc<Self>) {
+        let (gathered, leaves, read) = Default::default();
+        let scope = Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, leaves, read });
+        (map(module, &mut Lazy { scope: &scope, made: HashMap::new() }), scope)
+    }
+
+    pub fn take_leaves(&self) -> Vec<Leaf> {
+        std::mem::take(&mut lock(&self.leaves))
+    }
+
+    pub fn params_read(&self) -> Vec<usize> {
+        lock(&self.read).clone()
+    }
+
+    fn flat(&self, param: usize) -> Result<Tensor<1>> {
+        if let Some(tensor) = lock(&self.shared.kept).get(&param) {
+            return Ok(tensor.clone());
+        }
+        let mut gathered = lock(&self.gathered);
+        if !gathered.contains_key(&param) {
+            self.shared.gather(&[self.shared.layout.places[param].bucket], &mut gathered)?;
+        }
+        Ok(gathered[&param].clone())
+    }
+
+    fn value<const D: usize>(&self, param: usize, device: &Device, trained: bool) -> Tensor<D> {
+        let spec = &self.shared.layout.params[param];
+        let flat = self.flat(param).unwrap_or_else(|error| {
+            self.shared.fail(error);
+            Tensor::zeros([spec.numel()], (&self.shared.devices[param], burn_dtype(spec.dtype)))
+        });
+        lock(&self.read).push(param);
+        let value: Tensor<D> =
+            flat.reshape(std::array::from_fn::<usize, D, _>(|axis| spec.shape[axis]));
+        if !device.is_autodiff() {
+            return value;
+        }
+        let value = value.autodiff().set_require_grad(trained && self.tracked);
+        if value.is_require_grad() {
+            lock(&self.leaves).push(Leaf { param, tensor: Box::new(value.clone()) });
+        }
+        value
+    }
+}
+
+struct Lazy<'a> {
+    scope: &'a Arc<Scope>,
+    /// Both places of a tied weight get clones of one parameter, and so one leaf.
+    made: HashMap<usize, Box<dyn Any>>,
+}
+
+impl Each for Lazy<'_> {
+    fn each<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let Some(&index) = self.scope.shared.indices.get(&param.id) else { return param };
+        if let Some(made) =
+            self.made.get(&index).and_then(|made| made.downcast_ref::<Param<Tensor<D>>>())
+        {
+            return made.clone();
+        }
+        let (id, device, scope) = (param.id, param.lazy_device(), Arc::clone(self.scope));
+        let shape = scope.shared.layout.params[index].shape.clone();
+        let value = move |device: &Device, trained| scope.value(index, device, trained);
+        let lazy = Param::uninitialized(
+            id,
+            value,
+            device,
+            stand_in(param).is_require_grad(),
+            shape.into(),
+        );
+        self.made.insert(index, Box::new(lazy.clone()));
+        lazy
+    }
+}
