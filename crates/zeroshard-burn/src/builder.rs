@@ -95,6 +95,7 @@ impl<'a, M: Module> Builder<'a, M> {
                 dtype: self.config.settings().precision,
                 group: (!hypers.is_empty()).then(|| group.map_or(0, |group| group + 1)),
                 frozen: !entry.trainable || hypers.is_empty(),
+                persistent: false,
             });
             devices.push(entry.device.clone().inner());
         }

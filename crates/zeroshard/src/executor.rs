@@ -119,6 +119,9 @@ pub trait Executor: Send {
     /// Adds the ranks' gradients to their owners' sums. `own` has this rank's, unless they are held.
     fn reduce(&mut self, reduction: &Reduction, own: &[Gradient<'_>]) -> Result<()>;
 
+    /// Gives a frozen bucket its masters, gradients and moments. A reduce does so by itself.
+    fn activate(&mut self, bucket: usize) -> Result<()>;
+
     /// The squares of this rank's summed gradients of `params`, and the first fault that it has
     /// seen since the last call.
     fn measure(&mut self, params: &[usize]) -> Result<(Squares, Option<Fault>)>;

@@ -85,9 +85,9 @@ impl Layout {
         let mut open = HashMap::new();
         for (index, (param, unit)) in layout.params.iter().zip(units).enumerate() {
             let numel = param.numel();
-            let persistent = settings.stage == 3
-                && numel <= settings.param_persistence_threshold.min(persistent_left);
-            persistent_left -= if persistent { numel } else { 0 };
+            let small = numel <= settings.param_persistence_threshold.min(persistent_left);
+            persistent_left -= if small { numel } else { 0 };
+            let persistent = settings.stage == 3 && (small || param.persistent);
             let key = (unit, param.dtype, param.frozen, persistent);
             let fits = |&bucket: &usize| layout.buckets[bucket].gathered_len + numel <= most;
             let bucket = open.get(&key).copied().filter(fits).unwrap_or(layout.buckets.len());

@@ -17,6 +17,8 @@ pub struct Param {
     pub group: Option<usize>,
     /// Whether it starts out untrained. It then costs only its weights, until a gradient arrives.
     pub frozen: bool,
+    /// Whether it must stay whole at stage 3, because the front end can't see when it is used.
+    pub persistent: bool,
 }
 
 impl Param {
@@ -82,6 +84,7 @@ mod tests {
             dtype: Dtype::F32,
             group: Some(0),
             frozen: false,
+            persistent: false,
         };
         find_units(&params.iter().map(param).collect::<Vec<_>>())
     }

@@ -96,6 +96,11 @@ impl Executor for Host {
         self.reduce_bucket(reduction, own)
     }
 
+    fn activate(&mut self, bucket: usize) -> Result<()> {
+        self.shards.activate(bucket);
+        Ok(())
+    }
+
     fn measure(&mut self, params: &[usize]) -> Result<(Squares, Option<Fault>)> {
         Ok((self.shards.grad_squares(params), self.fault.take()))
     }

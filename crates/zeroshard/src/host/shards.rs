@@ -133,10 +133,15 @@ impl Shards {
         (memory, self.state_bytes(param), Dtype::F32)
     }
 
+    /// This rank's piece of `param`, as it is stored.
+    pub fn view(&self, param: usize, slot: Slot) -> Floats<'_> {
+        let (memory, bytes, dtype) = self.locate(param, slot);
+        Floats::new(dtype, &memory.bytes()[bytes])
+    }
+
     /// This rank's piece of `param`, in fp32.
     pub fn read(&self, param: usize, slot: Slot) -> Vec<f32> {
-        let (memory, bytes, dtype) = self.locate(param, slot);
-        let piece = Floats::new(dtype, &memory.bytes()[bytes]);
+        let piece = self.view(param, slot);
         let mut values = vec![0.0; piece.numel()];
         Cpu::best().cast(piece, values.as_mut_slice().into());
         values

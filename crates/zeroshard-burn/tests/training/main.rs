@@ -1,0 +1,11 @@
+//! Sharded training against Burn's own unsharded training, with ranks as threads.
+
+mod blocks;
+mod divergence;
+mod harness;
+mod models;
+mod ownership;
+mod parity;
+mod precision;
+mod same_bits;
+mod state;
