@@ -96,11 +96,11 @@ impl<M: Module> Engine<M> {
         }
         let loss = loss.cast(DType::F32);
         let mut core = lock(&self.shared.core);
-        core.begin_backward(weight)?;
+        let scale = core.loss_scale();
+        core.begin_backward(weight, scale)?;
         if weight != Weight::Given(0.0) && !loss.clone().into_scalar::<f32>().is_finite() {
             core.note_bad_loss();
         }
-        let scale = core.loss_scale();
         drop(core);
         // A loss that reads only frozen weights adds nothing, but the other ranks' may.
         if loss.is_tracked() {

@@ -186,6 +186,18 @@ impl Layout {
         }
     }
 
+    /// Where `param` starts when its bucket's shards are joined in rank order. In the `tensor`
+    /// layout, that is only its first piece.
+    pub fn joined_offset(&self, param: usize) -> usize {
+        let place = self.places[param];
+        let before = self
+            .bucket_of(param)
+            .params
+            .iter()
+            .filter(|&&other| self.places[other].owner < place.owner);
+        place.start + before.map(|&other| self.params[other].numel()).sum::<usize>()
+    }
+
     /// Whether `rank`'s piece of `param` counts in a sum over the model. Copies count once.
     pub fn counts(&self, param: usize, rank: usize) -> bool {
         rank == 0 || self.bucket_of(param).cut.is_some()

@@ -4,6 +4,7 @@
 //! crate has the types that they share with their users.
 
 mod agreement;
+mod arrivals;
 mod channel;
 #[doc(hidden)]
 pub mod config;
@@ -17,6 +18,7 @@ mod ledger;
 pub mod lr_schedule;
 mod memory;
 mod model;
+mod residency;
 mod scaler;
 #[doc(hidden)]
 pub mod text;
@@ -37,11 +39,13 @@ pub mod frontend {
     pub use zeroshard_comm as comm;
     pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Hyper, Rule, Squares, Step};
 
+    pub use crate::arrivals::Arrivals;
     pub use crate::engine::{Engine, Hypers, LocalState, Model, Update};
     pub use crate::executor::*;
     pub use crate::host::{Lease, Region, Shards};
     pub use crate::layout::{Bucket, Layout, Piece, Place};
     pub use crate::model::Param;
+    pub use crate::residency::{Moves, Phase, Residency};
     pub use crate::window::Weight;
     pub use crate::world::lock;
 }

@@ -51,6 +51,8 @@ pub(crate) struct Window {
     pub share: Share,
     /// The factor of the current pass's gradients.
     pub factor: f32,
+    /// Whether this micro-step has made gradients.
+    pub has_passes: bool,
     /// Whether every loss so far was finite.
     pub loss_finite: bool,
 }
@@ -58,7 +60,15 @@ pub(crate) struct Window {
 impl Window {
     pub fn new(accumulation: usize) -> Self {
         let (pass, share) = Default::default();
-        Self { accumulation, forced_boundary: None, pass, share, factor: 1.0, loss_finite: true }
+        Self {
+            accumulation,
+            forced_boundary: None,
+            pass,
+            share,
+            factor: 1.0,
+            has_passes: false,
+            loss_finite: true,
+        }
     }
 
     pub fn is_boundary(&self) -> bool {
@@ -76,6 +86,7 @@ impl Window {
                 )));
             }
         };
+        self.has_passes = true;
         match weight {
             Weight::Given(_) => *self.share.given.get_or_insert(0.0) += f64::from(self.factor),
             Weight::Plain | Weight::Divided => self.share.plain = true,
@@ -85,6 +96,7 @@ impl Window {
 
     pub fn next_micro_step(&mut self) {
         self.pass = Pass { micro_step: self.pass.micro_step + 1, repeat: 0 };
+        self.has_passes = false;
     }
 
     pub fn reset(&mut self) {

@@ -91,6 +91,14 @@ impl World {
         Ok(values.into_iter().sum::<f64>() / self.size as f64)
     }
 
+    /// Tells the other ranks that this one gives up, unless it is in the middle of a call.
+    #[doc(hidden)]
+    pub fn abort(&self, message: &str) {
+        if let Ok(mut channel) = self.channel.try_lock() {
+            channel.link.abort(message);
+        }
+    }
+
     pub(crate) fn channel(&self) -> MutexGuard<'_, Channel> {
         let mut channel = lock(&self.channel);
         lock(&self.dropped).drain(..).for_each(|engine| channel.remove(engine));

@@ -18,7 +18,7 @@ fn the_empty_config_takes_every_default() {
     let wanted = json!({
         "stage": 0, "layout": "flat", "pack": true, "bucket_size": 500_000_000,
         "param_persistence_threshold": 100_000, "model_persistence_threshold": usize::MAX,
-        "prefetch_size": 50_000_000, "overlap_comm": false,
+        "prefetch_size": 50_000_000, "overlap_comm": true,
         "gather_16bit_weights_on_model_save": false,
         "offload_optimizer": "none", "offload_param": "none",
         "batch": {"total": null, "micro": null, "accumulation": null},
@@ -186,7 +186,7 @@ fn autos_and_idle_keys_are_reported() {
         config.no_effect(),
         ["steps_per_print", "tensorboard", "zero_optimization.prefetch_bucket_size"]
     );
-    let autos = [("gradient_clipping", "off"), ("zero_optimization.overlap_comm", "false")];
+    let autos = [("gradient_clipping", "off"), ("zero_optimization.overlap_comm", "true")];
     assert_eq!(config.autos(), autos.map(|(key, value)| (key.to_owned(), value.to_owned())));
 }
 

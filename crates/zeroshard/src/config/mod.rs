@@ -151,8 +151,7 @@ impl Config {
         let (entries, warnings) = read::read(&document, origin)?;
         let settings = resolve::settings(&entries)?;
         let no_effect = entries.no_effect(settings.stage);
-        let autos =
-            entries.autos(settings.stage, |path| resolve::chosen(&entries, &settings, path));
+        let autos = entries.autos(settings.stage, |path| resolve::chosen(&entries, path));
         Ok(Config { document, entries, settings, warnings, no_effect, autos })
     }
 }

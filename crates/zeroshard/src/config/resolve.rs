@@ -9,8 +9,6 @@ use super::settings::{BatchSizes, LayoutKind, LossScale, Offload, Settings, Tran
 use super::{batch, optimizer, scheduler};
 use crate::Result;
 
-const OVERLAP_COMM: &str = "zero_optimization.overlap_comm";
-
 pub fn settings(keys: &Entries) -> Result<Settings> {
     let size = |path: &str| keys.whole(path).map(|n| usize::try_from(n).unwrap_or(usize::MAX));
     let limit = |name| size(&format!("zero_optimization.{name}")).unwrap_or(usize::MAX);
@@ -28,7 +26,7 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         param_persistence_threshold: limit("stage3_param_persistence_threshold"),
         model_persistence_threshold: limit("stage3_model_persistence_threshold"),
         prefetch_size: limit("stage3_prefetch_bucket_size"),
-        overlap_comm: keys.value(OVERLAP_COMM).map_or(stage == 3, |on| on == true),
+        overlap_comm: keys.flag("zero_optimization.overlap_comm"),
         gather_16bit_weights_on_model_save: keys
             .flag("zero_optimization.stage3_gather_16bit_weights_on_model_save"),
         offload_optimizer: offload(keys, "offload_optimizer", stage >= 1)?,
@@ -58,9 +56,8 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
 }
 
 /// What `"auto"` became at `path`, for the keys whose default depends on others.
-pub fn chosen(keys: &Entries, settings: &Settings, path: &str) -> Option<String> {
+pub fn chosen(keys: &Entries, path: &str) -> Option<String> {
     match path {
-        OVERLAP_COMM => Some(settings.overlap_comm.to_string()),
         optimizer::WEIGHT_DECAY => Some(optimizer::weight_decay(keys).to_string()),
         optimizer::BETAS => Some(format!("{:?}", optimizer::betas(keys))),
         _ => None,

@@ -6,6 +6,7 @@ mod pass;
 mod start;
 mod state;
 mod step;
+mod writes;
 
 use std::sync::{Arc, MutexGuard};
 
@@ -77,6 +78,11 @@ impl Engine {
     /// The ranks.
     pub fn world(&self) -> &World {
         &self.world
+    }
+
+    /// The engine's number in its world.
+    pub fn id(&self) -> usize {
+        self.id
     }
 
     /// The settings in effect.

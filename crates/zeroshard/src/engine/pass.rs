@@ -32,9 +32,33 @@ impl Engine {
         Ok(())
     }
 
-    /// Starts a backward pass, whose loss must be scaled by [`loss_scale`](Self::loss_scale).
-    pub fn begin_backward(&mut self, weight: Weight) -> Result<()> {
-        self.window.begin_pass(weight)
+    /// Starts a backward pass whose loss was multiplied by `scale`. Only the
+    /// [`loss_scale`](Self::loss_scale) guards against underflow, but any gives the right sum.
+    pub fn begin_backward(&mut self, weight: Weight, scale: f64) -> Result<()> {
+        self.window.begin_pass(weight)?;
+        self.window.factor *= (self.loss_scale() / scale) as f32;
+        Ok(())
+    }
+
+    /// Drops the gradients made since the last call of `step`, if there are any.
+    pub fn zero_grad(&mut self) -> Result<()> {
+        // A caller that sets the boundaries itself doesn't call `step` between them.
+        if !self.window.has_passes || self.window.forced_boundary == Some(false) {
+            return Ok(());
+        }
+        if self.window.pass.micro_step > 0 {
+            return Err(Error::Usage(
+                "zero_grad came between backward and step, but that gradient is already added to \
+                 earlier micro-batches'; call step first, or freeze the model during that backward"
+                    .into(),
+            ));
+        }
+        self.meet("zero_grad", None)?;
+        self.window.reset();
+        self.held.fill(false);
+        let mut channel = self.channel();
+        channel.member(self.id).ledger.close();
+        channel.execute(self.id, "zero_grad", |executor| executor.measure(&[]).map(drop))
     }
 
     /// Adds gradients to the window. Those of parameters outside the optimizer are dropped.

@@ -48,7 +48,8 @@ impl Engine {
         self.write_piece(param, slot, piece)
     }
 
-    fn write_piece(&self, param: usize, slot: Slot, piece: Floats<'_>) -> Result<()> {
+    /// Overwrites this rank's piece of a parameter's weight or moment.
+    pub fn write_piece(&self, param: usize, slot: Slot, piece: Floats<'_>) -> Result<()> {
         self.channel()
             .execute(self.id, "a write of weights", |executor| executor.write(param, slot, piece))
     }

@@ -183,13 +183,16 @@ impl Engine {
         })
     }
 
-    /// Updates buffers in host memory with our kernels.
+    /// Updates buffers in host memory with our kernels. Where the optimizer has none, the front end
+    /// has updated the masters, and they are only cast.
     pub fn run_kernels(&self, update: &Update) -> Result<()> {
         let steps =
             update.params.iter().filter_map(|&param| Some((param, self.step_of(update, param)?)));
         let (lambs, others): (Vec<_>, Vec<_>) =
             steps.partition(|(_, step)| matches!(step.hyper.rule, Rule::Lamb { .. }));
+        let foreign = update.params.iter().filter(|&&param| self.step_of(update, param).is_none());
         let squares = self.with_shards(|shards| {
+            foreign.for_each(|&param| shards.narrow(param));
             others.iter().for_each(|(param, step)| shards.update(*param, step));
             lambs.iter().map(|(param, step)| (*param, shards.lamb_moments(*param, step))).collect()
         })?;

@@ -139,6 +139,20 @@ impl Shards {
         Floats::new(dtype, &memory.bytes()[bytes])
     }
 
+    /// Where this rank's piece of `param` is.
+    pub fn region(&self, param: usize, slot: Slot) -> Region {
+        let (memory, bytes, _) = self.locate(param, slot);
+        Region { memory: memory.alias(), bytes }
+    }
+
+    /// Where `bucket`'s weights in the compute dtype are, and where its summed gradients are.
+    pub fn bucket_regions(&self, bucket: usize) -> [Region; 2] {
+        [
+            Region { memory: self.weights.alias(), bytes: self.weight_homes[bucket].clone() },
+            Region { memory: self.grads.alias(), bytes: self.state_homes[bucket].clone() },
+        ]
+    }
+
     /// This rank's piece of `param`, in fp32.
     pub fn read(&self, param: usize, slot: Slot) -> Vec<f32> {
         let piece = self.view(param, slot);
@@ -191,6 +205,13 @@ impl Shards {
 
     pub(crate) fn lamb_moments(&mut self, param: usize, step: &Step) -> [Squares; 2] {
         Cpu::best().lamb_moments(step, self.shard(param))
+    }
+
+    /// Casts masters that another optimizer has updated.
+    pub(crate) fn narrow(&mut self, param: usize) {
+        if let Shard { master, narrow: Some(narrow), .. } = self.shard(param) {
+            Cpu::best().cast((&*master).into(), narrow);
+        }
     }
 
     pub(crate) fn update(&mut self, param: usize, step: &Step) {

@@ -49,7 +49,7 @@ pub const KEYS: &[Key] = &[
         "What stays sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights."),
     key("zero_optimization.reduce_bucket_size", Size, "5e8",
         "With the packed `tensor` layout, the most elements that travel together."),
-    key("zero_optimization.overlap_comm", Flag, "true at stage 3",
+    key("zero_optimization.overlap_comm", Flag, "true",
         "The torch executor communicates while it computes."),
     key("zero_optimization.stage3_prefetch_bucket_size", Size, "5e7",
         "Elements that the torch executor gathers ahead of their use.")

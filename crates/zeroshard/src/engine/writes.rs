@@ -1,0 +1,59 @@
+//! Taking over what the user wrote to a model's weights.
+
+use xxhash_rust::xxh3::xxh3_64;
+use zeroshard_kernels::{Cpu, Floats, FloatsMut};
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::executor::Slot;
+
+const CALL: &str = "a write to sharded weights";
+
+impl Engine {
+    /// Takes this rank's piece from `whole`, the weight as the model now has it. An element that
+    /// wasn't written keeps its master's low bits. Returns whether any element was.
+    pub fn adopt(&self, param: usize, whole: Floats<'_>) -> Result<bool> {
+        let seen = whole.slice(self.layout.piece(param, self.world.rank()).range);
+        let mut masters =
+            self.channel().execute(self.id, CALL, |executor| executor.read(param, Slot::Weight))?;
+        let (mut before, mut after) = (vec![0.0f32; masters.len()], vec![0.0f32; masters.len()]);
+        let rounded = &mut bytemuck::cast_slice_mut(&mut after)[..seen.bytes().len()];
+        Cpu::best().cast(masters.as_slice().into(), FloatsMut::new(seen.dtype(), rounded));
+        Cpu::best().cast(Floats::new(seen.dtype(), rounded), before.as_mut_slice().into());
+        Cpu::best().cast(seen, after.as_mut_slice().into());
+        let mut changed = false;
+        for ((master, before), after) in masters.iter_mut().zip(before).zip(after) {
+            if before.to_bits() != after.to_bits() {
+                (*master, changed) = (after, true);
+            }
+        }
+        if changed {
+            self.write_piece(param, Slot::Weight, masters.as_slice().into())?;
+        }
+        Ok(changed)
+    }
+
+    /// [`adopt`](Self::adopt) for gathered copies of sharded weights, which every rank must have
+    /// written alike. Returns whether any element changed.
+    pub fn adopt_together(&self, writes: &[(usize, Floats<'_>)]) -> Result<bool> {
+        let hashes: Vec<_> =
+            writes.iter().map(|(param, whole)| (*param, xxh3_64(whole.bytes()))).collect();
+        let all = self.channel().together(Some(self.id), CALL, &hashes)?;
+        if let Some(other) = all.iter().position(|hashes| *hashes != all[0]) {
+            let mut either = all[0].iter().chain(&all[other]);
+            let odd = either.find(|write| !all[0].contains(write) || !all[other].contains(write));
+            return Err(Error::Usage(format!(
+                "rank 0 and rank {other} wrote different values to the sharded parameter {}, so the \
+                 write was undone; write the same on every rank, or write inside \
+                 zeroshard.zero.GatheredParameters(params, modifier_rank=0)",
+                odd.map_or("", |&(param, _)| &self.layout.params[param].name)
+            )));
+        }
+        let mut changed = false;
+        for &(param, whole) in writes {
+            changed |= self.adopt(param, whole)?;
+        }
+        self.publish(CALL, &writes.iter().map(|&(param, _)| param).collect::<Vec<_>>())?;
+        Ok(self.channel().exchange(CALL, &changed)?.contains(&true))
+    }
+}
