@@ -1,1 +1,83 @@
-//! The zeroshard command.
+//! The `zeroshard` command line. It is a library so that the Python wheel can carry it too.
+
+#[cfg(feature = "train")]
+mod llama;
+#[cfg(feature = "train")]
+mod random;
+#[cfg(feature = "train")]
+mod train;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Parser;
+use clap::error::ErrorKind;
+
+const FAILURE: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// ZeRO training: weights, gradients and optimizer state, sharded over ranks
+#[derive(Parser)]
+#[command(name = "zeroshard", bin_name = "zeroshard", version)]
+enum Command {
+    /// Train a Llama on a text file or folder
+    #[cfg(feature = "train")]
+    Train(train::Args),
+    /// One rank of `train`, which starts it
+    #[cfg(feature = "train")]
+    #[command(name = train::RANK_COMMAND, hide = true)]
+    TrainRank { descriptor: u32 },
+    /// Run a program as the ranks of one job, dividing the cores among them
+    Launch {
+        /// How many processes to start
+        #[arg(long, value_name = "N", allow_negative_numbers = true)]
+        ranks: usize,
+        /// The program and its arguments, after `--`
+        #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+}
+
+/// Runs a command line, whose first word is the program's name, and returns the exit code.
+#[doc(hidden)]
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    match Command::try_parse_from(args) {
+        Ok(command) => execute(command).unwrap_or_else(|error| {
+            print_error(&format!("{error:#}"));
+            FAILURE
+        }),
+        Err(error) => print_usage(&error),
+    }
+}
+
+fn execute(command: Command) -> Result<u8> {
+    match command {
+        #[cfg(feature = "train")]
+        Command::Train(args) => train::run(&args),
+        #[cfg(feature = "train")]
+        Command::TrainRank { descriptor } => train::run_rank(descriptor),
+        Command::Launch { ranks, command } => {
+            Ok(zeroshard::launch::launch(ranks, &command[0], &command[1..])?)
+        }
+    }
+}
+
+/// Prints help or the version in full, and a mistake on one line.
+fn print_usage(error: &clap::Error) -> u8 {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        let _ = error.print();
+        return if error.use_stderr() { BAD_USAGE } else { 0 };
+    }
+    let text = error.to_string();
+    let parts = text.trim_start_matches("error: ").split("\n\n").map(str::trim);
+    let parts = parts.filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    print_error(&parts.chain(["see --help"]).collect::<Vec<_>>().join("; "));
+    BAD_USAGE
+}
+
+/// Writes one line at once, so that ranks can't interleave theirs.
+fn print_error(message: &str) {
+    let line = message.lines().map(str::trim).collect::<Vec<_>>().join(" ");
+    let _ = std::io::stderr().write_all(format!("error: {line}\n").as_bytes());
+}

@@ -1,0 +1,81 @@
+//! What each rank does: build its share of the model, train, and report. Rank 0 prints.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use burn::tensor::Device;
+use zeroshard_burn::{Engine, World};
+
+use super::console::{Progress, say, show_warnings};
+use super::job::Job;
+use super::metrics::{Metrics, MetricsFile};
+use super::{memory, sample};
+use crate::llama::Llama;
+
+pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
+    show_warnings();
+    let leads = world.rank() == 0;
+    let device = Device::flex().autodiff();
+    let mut engine = Engine::new(job.model(&device)?, &job.recipe.config()?, world)?;
+    if leads {
+        say(&introduce(job, tokens.len()));
+        say(engine.summary().trim_end());
+    }
+
+    let out = job.out.as_ref().filter(|_| leads);
+    let mut file = out.map(|out| MetricsFile::create(Path::new(out))).transpose()?;
+    let mut progress = leads.then(|| Progress::new(job.steps));
+    for number in 1..=job.steps {
+        let metrics = step(&mut engine, job, tokens, number, world, &device)?;
+        progress.iter_mut().for_each(|progress| progress.show(&metrics));
+        file.iter_mut().try_for_each(|file| file.append(&metrics))?;
+    }
+    drop(progress);
+
+    let table = memory::table(&engine.memory_report(), world)?;
+    let sample = sample::generate(&engine, job, tokens)?;
+    if leads {
+        say(&format!("\n{table}\n\n{}", sample.show(&job.tokenizer()?)?));
+    }
+    Ok(())
+}
+
+/// One optimizer step, over all its micro-batches.
+fn step(
+    engine: &mut Engine<Llama>,
+    job: &Job,
+    tokens: &[u32],
+    number: u64,
+    world: &World,
+    device: &Device,
+) -> Result<Metrics> {
+    let (start, batches) = (Instant::now(), &job.batches);
+    let (mut micro_step, mut loss_sum) = (0, 0.0);
+    let report = loop {
+        let batch = batches.micro_batch(tokens, number, micro_step, world.rank());
+        let loss = engine.forward(|model, pass| model.loss(pass, &batch.windows, device))?;
+        loss_sum += loss.clone().into_scalar::<f64>() * batch.weight;
+        engine.backward(loss * batch.weight)?;
+        micro_step += 1;
+        if let Some(report) = engine.step()? {
+            break report;
+        }
+    };
+    Ok(Metrics {
+        step: number,
+        loss: world.mean(loss_sum / micro_step as f64)?,
+        lr: report.lr,
+        grad_norm: report.grad_norm,
+        tokens_per_s: batches.tokens_per_step() as f64 / start.elapsed().as_secs_f64(),
+        skipped: report.skipped,
+    })
+}
+
+fn introduce(job: &Job, tokens: usize) -> String {
+    let what =
+        if job.is_pretrained() { "Fine-tuning a Llama" } else { "Training a new byte-level Llama" };
+    let (steps, batches) = (job.steps, &job.batches);
+    let (sequences, seq_len) = (batches.width * batches.accumulation, batches.seq_len);
+    format!("{what} on {tokens} tokens: {steps} steps of {sequences} x {seq_len} tokens")
+}

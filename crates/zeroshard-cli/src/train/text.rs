@@ -1,0 +1,128 @@
+//! Reads the training text from a file or a folder.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use walkdir::{DirEntry, WalkDir};
+use zeroshard::text::decode;
+
+/// The most text that is read, in bytes on disk over all files.
+const MAX_BYTES: u64 = 256 << 20;
+/// A file counts as text or binary by this much of its start.
+const SNIFFED_BYTES: u64 = 8 << 10;
+
+/// The text of a file, or that of a folder's text files in order of their paths.
+///
+/// `skip` is left out of a folder, so that a run's output does not become the next run's input.
+pub fn read(path: &Path, skip: Option<&Path>) -> Result<String> {
+    let name = path.display();
+    ensure!(
+        path.try_exists().unwrap_or(true),
+        "{name} does not exist; give a text file or a folder of them"
+    );
+    let mut budget = MAX_BYTES;
+    let text = if path.is_dir() {
+        read_folder(path, skip, &mut budget)?
+    } else {
+        read_file(path, &mut budget)?
+            .with_context(|| format!("{name} is binary; give plain text"))?
+    };
+    ensure!(!text.trim().is_empty(), "{name} is empty; give some text to train on");
+    Ok(text)
+}
+
+fn read_folder(folder: &Path, skip: Option<&Path>, budget: &mut u64) -> Result<String> {
+    let skip = skip.and_then(|path| path.canonicalize().ok());
+    let is_wanted = |entry: &DirEntry| {
+        let hidden = entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
+        !hidden && (skip.is_none() || entry.path().canonicalize().ok() != skip)
+    };
+    let (mut text, mut found) = (String::new(), false);
+    for entry in WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_wanted) {
+        let entry =
+            entry.map_err(|error| anyhow::anyhow!("can't list {}: {error}", folder.display()))?;
+        // This follows links to files. Links to folders are not followed, so there are no cycles.
+        if entry.path().is_file()
+            && let Some(part) = read_file(entry.path(), budget)?
+        {
+            if !text.is_empty() && !text.ends_with('\n') {
+                text.push('\n');
+            }
+            text.push_str(&part);
+            found = true;
+        }
+    }
+    if !found {
+        bail!("{} has no text files; hidden and binary files don't count", folder.display());
+    }
+    Ok(text)
+}
+
+/// `None` for a binary file. It reads once from start to end, so a pipe will do.
+fn read_file(path: &Path, budget: &mut u64) -> Result<Option<String>> {
+    let unreadable = || format!("can't read {}", path.display());
+    let file = File::open(path).with_context(unreadable)?;
+    let mut bytes = Vec::new();
+    (&file).take(SNIFFED_BYTES).read_to_end(&mut bytes).with_context(unreadable)?;
+    if is_binary(&bytes) {
+        return Ok(None);
+    }
+    file.take(*budget + 1).read_to_end(&mut bytes).with_context(unreadable)?;
+    *budget = budget.checked_sub(bytes.len() as u64).with_context(|| {
+        format!(
+            "{} takes the text over the limit of {} MiB; train on a part",
+            path.display(),
+            MAX_BYTES >> 20
+        )
+    })?;
+    Ok(Some(decode(&bytes)))
+}
+
+/// Judges the decoded start, since UTF-16 is text although it is full of zero bytes.
+fn is_binary(start: &[u8]) -> bool {
+    let text = decode(start);
+    let controls =
+        text.bytes().filter(|byte| *byte < b' ' && !b"\t\n\x0c\x1b".contains(byte)).count();
+    text.contains('\0') || controls > text.len().div_ceil(50) || text.starts_with("%PDF-")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_folder_gives_its_visible_text_files_in_order() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, bytes) in [
+            ("c.md", &b"last"[..]),
+            ("a.txt", b"first\r\n"),
+            ("b/deep", b"\xff\xfem\0i\0d\0"),
+            ("b/image.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10"),
+            (".hidden", b"no"),
+            (".git/config", b"no"),
+            ("run/metrics.jsonl", b"no"),
+        ] {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+        std::os::unix::fs::symlink("..", folder.path().join("b/loop")).unwrap();
+        std::os::unix::fs::symlink("gone", folder.path().join("dangling")).unwrap();
+        let skip = folder.path().join("run/metrics.jsonl");
+        assert_eq!(read(folder.path(), Some(&skip)).unwrap(), "first\nmid\nlast");
+    }
+
+    #[test]
+    fn the_limit_counts_all_files() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a"), "12345").unwrap();
+        fs::write(folder.path().join("b"), "12345").unwrap();
+        assert!(read_folder(folder.path(), None, &mut 10).is_ok());
+        let error = read_folder(folder.path(), None, &mut 9).unwrap_err();
+        assert!(error.to_string().contains("limit of 256 MiB"));
+    }
+}

@@ -1,0 +1,7 @@
+//! `zeroshard train`, run as a user runs it, with no network.
+
+mod bad_input;
+mod from_scratch;
+mod pretrained;
+mod support;
+mod tiny_model;
