@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn::module::{Module, Param};
+use burn::tensor::activation::log_softmax;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use zeroshard_burn::Pass;
 
@@ -70,10 +71,11 @@ impl Llama {
         let inputs: Vec<_> = windows.iter().map(|window| &window[..window.len() - 1]).collect();
         let targets = indices(windows.iter().map(|window| &window[1..]), device);
         let logits = self.head(self.features(pass, &inputs, device));
-        let logits = logits.clone() - logits.detach().max_dim(0);
-        // Burn adds the rows one by one, which in fp32 drops most of a large vocabulary's tail.
-        let normalizer = logits.clone().exp().cast(DType::F64).sum_dim(0).log().cast(DType::F32);
-        (normalizer - logits.gather(0, targets.unsqueeze())).mean()
+        // Flattening copies the vocabulary to the last axis. Along another, Burn reduces one element
+        // at a time, which is slow and in fp32 drops much of a large vocabulary's tail.
+        let logits =
+            logits.transpose().flatten::<1>(0, 1).reshape([targets.dims()[0], self.config.vocab]);
+        -log_softmax(logits, 1).gather(1, targets.unsqueeze_dim(1)).mean()
     }
 
     /// The fp32 logits of the token that follows `context`.

@@ -7,6 +7,7 @@ use anyhow::Result;
 use burn::tensor::Device;
 use zeroshard_burn::{Engine, World};
 
+use super::batches::Batches;
 use super::console::{Progress, say, show_warnings};
 use super::job::Job;
 use super::metrics::{Metrics, MetricsFile};
@@ -19,8 +20,7 @@ pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
     let device = Device::flex().autodiff();
     let mut engine = Engine::new(job.model(&device)?, &job.recipe.config()?, world)?;
     if leads {
-        say(&introduce(job, tokens.len()));
-        say(engine.summary().trim_end());
+        introduce(job, tokens.len(), &engine);
     }
 
     let out = job.out.as_ref().filter(|_| leads);
@@ -34,9 +34,12 @@ pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
     drop(progress);
 
     let table = memory::table(&engine.memory_report(), world)?;
+    if leads {
+        say(&format!("\n{table}\n"));
+    }
     let sample = sample::generate(&engine, job, tokens)?;
     if leads {
-        say(&format!("\n{table}\n\n{}", sample.show(&job.tokenizer()?)?));
+        say(&sample.show(&job.tokenizer()?)?);
     }
     Ok(())
 }
@@ -72,10 +75,18 @@ fn step(
     })
 }
 
-fn introduce(job: &Job, tokens: usize) -> String {
+fn introduce(job: &Job, tokens: usize, engine: &Engine<Llama>) {
     let what =
         if job.is_pretrained() { "Fine-tuning a Llama" } else { "Training a new byte-level Llama" };
-    let (steps, batches) = (job.steps, &job.batches);
-    let (sequences, seq_len) = (batches.width * batches.accumulation, batches.seq_len);
-    format!("{what} on {tokens} tokens: {steps} steps of {sequences} x {seq_len} tokens")
+    let Batches { seq_len, width, accumulation, ranks, .. } = job.batches;
+    let (steps, sequences) = (job.steps, width * accumulation);
+    let noun = if steps == 1 { "step" } else { "steps" };
+    say(&format!("{what} on {tokens} tokens: {steps} {noun} of {sequences} x {seq_len} tokens"));
+    say(&engine.summary());
+    if ranks > width {
+        tracing::warn!(
+            "{ranks} ranks share {width} sequences, so some only hold shards; set \
+             train_micro_batch_size_per_gpu in a config to give each its own"
+        );
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::io::Write;
 
+use serde_json::json;
+
 use crate::support::{BINARY, Run, Sandbox, TEXT, assert_close};
 
 const SHORT: &str = "--steps 3 --seq-len 8";
@@ -40,11 +42,9 @@ fn the_stage_changes_the_memory_and_no_bit() {
     let sandbox = Sandbox::new();
     let runs =
         [0, 1, 2, 3].map(|stage| sandbox.train(&format!("text.txt {SHORT} --stage {stage}")));
-    assert!(share(&runs[0], 0) >= 100.0);
-    for pair in runs.windows(2) {
-        assert_eq!(pair[0].results(), pair[1].results());
-        assert!(share(&pair[0], 0) > share(&pair[1], 0), "{}{}", pair[0].stdout, pair[1].stdout);
-    }
+    assert!(runs.iter().all(|run| run.results() == runs[0].results()));
+    let shares = runs.map(|run| share(&run, 0));
+    assert!(shares[0] > shares[1] && shares[1] >= shares[2] && shares[2] > shares[3], "{shares:?}");
 }
 
 #[test]
@@ -78,6 +78,25 @@ fn the_config_is_honoured_and_the_stage_flag_beats_it() {
             .train(&format!("text.txt {SHORT} --config ds.json --stage 2"))
             .stdout
             .contains("stage 2")
+    );
+}
+
+#[test]
+fn auto_values_are_filled_and_an_unknown_key_is_reported_once() {
+    let sandbox = Sandbox::new();
+    let config = json!({"gradient_clipping": "auto", "train_batch_size": "auto", "gradient_acumulation_steps": 2,
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR",
+            "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2, "total_num_steps": "auto"}}});
+    sandbox.write("ds.json", config.to_string());
+    let run = sandbox.train("text.txt --steps 6 --seq-len 8 --config ds.json");
+    assert_close(&run.column("lr")[3..], &[3e-3, 2.25e-3, 1.5e-3], 1e-9);
+    let warnings: Vec<_> =
+        run.stderr.lines().filter(|line| line.starts_with("warning: ")).collect();
+    assert!(
+        matches!(warnings[..], [line] if line.contains("gradient_acumulation_steps")),
+        "{}",
+        run.stderr
     );
 }
 

@@ -87,7 +87,9 @@ fn more_ranks_than_sequences_change_only_the_rounding() {
     let train = |ranks| {
         sandbox.train(&format!("text.txt --model model --steps 3 --seq-len 8 --ranks {ranks}"))
     };
-    assert_close(&train(5).results(), &train(1).results(), 1e-5);
+    let five = train(5);
+    assert_close(&five.results(), &train(1).results(), 1e-5);
+    assert!(five.stderr.contains("warning: 5 ranks share 4 sequences"), "{}", five.stderr);
 }
 
 #[test]
