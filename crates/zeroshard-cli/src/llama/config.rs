@@ -104,7 +104,7 @@ fn check_architecture(json: &Object) -> Result<()> {
         }
         (Some(class), None) => bail!("unsupported architecture {class}; {REMEDY}"),
         (None, Some(family)) => {
-            ensure!(family == "llama", "unsupported architecture {family}; {REMEDY}")
+            ensure!(family == "llama", "unsupported architecture {family:?}; {REMEDY}")
         }
         (None, None) => ensure!(!classes.is_empty(), "model_type is missing; {REMEDY}"),
     }

@@ -109,3 +109,42 @@ fn indices<'a>(sequences: impl Iterator<Item = &'a [u32]>, device: &Device) -> T
     let shape = [tokens.len()];
     Tensor::from_data(TensorData::new(tokens, shape), device)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use zeroshard_burn::{Config, Engine, World};
+
+    use super::*;
+    use crate::llama::source::Lazy;
+
+    #[derive(Default)]
+    struct Recorder(RefCell<Vec<(String, Vec<usize>)>>);
+
+    impl Source for Recorder {
+        fn find(&self, name: &str, shape: &[usize]) -> Result<Lazy> {
+            self.0.borrow_mut().push((name.to_owned(), shape.to_vec()));
+            Seeded(0).find(name, shape)
+        }
+    }
+
+    #[test]
+    fn the_engine_knows_each_parameter_by_the_name_and_shape_it_was_loaded_with() {
+        let config = LlamaConfig {
+            attention_bias: true,
+            mlp_bias: true,
+            tied: false,
+            ..LlamaConfig::BYTE_LEVEL
+        };
+        let loaded = Recorder::default();
+        let model = Llama::new(&config, &loaded, &Device::flex()).unwrap();
+        let engine = Engine::new(model, &Config::default(), &World::from_env().unwrap()).unwrap();
+        let state = engine.state_dict().unwrap().into_iter();
+        let mut known: Vec<_> = state.map(|(name, data)| (name, data.shape().to_vec())).collect();
+        let mut loaded = loaded.0.into_inner();
+        known.sort();
+        loaded.sort();
+        assert_eq!(known, loaded);
+    }
+}

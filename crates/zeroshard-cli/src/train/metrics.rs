@@ -38,7 +38,7 @@ impl MetricsFile {
         Ok(Self { file: file.with_context(|| unwritable(&path))?, path })
     }
 
-    /// Writes the whole line at once, so that a reader or a killed run never leaves half of one.
+    /// Writes the whole line at once, so that neither a reader nor a kill finds half of one.
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
         let line = serde_json::to_string(metrics)? + "\n";
         self.file.write_all(line.as_bytes()).with_context(|| unwritable(&self.path))

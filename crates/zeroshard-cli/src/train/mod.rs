@@ -22,7 +22,7 @@ use self::job::Job;
 use crate::FAILURE;
 
 /// The hidden subcommand that the parent starts as each rank.
-pub const RANK_COMMAND: &str = "train-rank";
+pub const RANK_COMMAND: &str = "__job";
 
 const DEFAULT_RANKS: usize = 2;
 

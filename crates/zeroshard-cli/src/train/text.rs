@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use walkdir::{DirEntry, WalkDir};
 use zeroshard::text::decode;
 
@@ -41,8 +41,7 @@ fn read_folder(folder: &Path, skip: Option<&Path>, budget: &mut u64) -> Result<S
     };
     let (mut text, mut found) = (String::new(), false);
     for entry in WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_wanted) {
-        let entry =
-            entry.map_err(|error| anyhow::anyhow!("can't list {}: {error}", folder.display()))?;
+        let entry = entry.map_err(|error| anyhow!("can't list {}: {error}", folder.display()))?;
         // This follows links to files. Links to folders are not followed, so there are no cycles.
         if entry.path().is_file()
             && let Some(part) = read_file(entry.path(), budget)?
@@ -54,9 +53,7 @@ fn read_folder(folder: &Path, skip: Option<&Path>, budget: &mut u64) -> Result<S
             found = true;
         }
     }
-    if !found {
-        bail!("{} has no text files; hidden and binary files don't count", folder.display());
-    }
+    ensure!(found, "{} has no text files; hidden and binary files don't count", folder.display());
     Ok(text)
 }
 
@@ -80,12 +77,13 @@ fn read_file(path: &Path, budget: &mut u64) -> Result<Option<String>> {
     Ok(Some(decode(&bytes)))
 }
 
-/// Judges the decoded start, since UTF-16 is text although it is full of zero bytes.
+/// Judges the decoded start, since UTF-16 is text although it is full of zero bytes. Random
+/// bytes are over a tenth control characters, and text has a stray one at most.
 fn is_binary(start: &[u8]) -> bool {
     let text = decode(start);
     let controls =
         text.bytes().filter(|byte| *byte < b' ' && !b"\t\n\x0c\x1b".contains(byte)).count();
-    text.contains('\0') || controls > text.len().div_ceil(50) || text.starts_with("%PDF-")
+    controls > text.len().div_ceil(50) || text.starts_with("%PDF-")
 }
 
 #[cfg(test)]
@@ -114,6 +112,12 @@ mod tests {
         std::os::unix::fs::symlink("gone", folder.path().join("dangling")).unwrap();
         let skip = folder.path().join("run/metrics.jsonl");
         assert_eq!(read(folder.path(), Some(&skip)).unwrap(), "first\nmid\nlast");
+    }
+
+    #[test]
+    fn a_stray_control_character_is_still_text() {
+        assert!(!is_binary(format!("a\0{}", "plain text ".repeat(20)).as_bytes()));
+        assert!(is_binary(&Vec::from_iter(0..=255)) && is_binary(&[0; 100]));
     }
 
     #[test]

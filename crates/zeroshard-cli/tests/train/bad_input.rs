@@ -72,7 +72,7 @@ fn models_that_are_unsupported_or_contradict_themselves() {
     let changes: [(Change, &str); 8] = [
         (
             |model| model.config = json!({"model_type": "gpt2", "n_embd": 8}),
-            "unsupported architecture gpt2",
+            "unsupported architecture \"gpt2\"",
         ),
         (|model| model.config["hidden_size"] = 16.into(), "has shape [40, 12], not [40, 16]"),
         (|model| model.config["num_hidden_layers"] = 3.into(), "lack model.layers.2."),
