@@ -1,8 +1,10 @@
 //! Starts a program as the ranks of one job, and sees that they all end.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -80,11 +82,15 @@ impl Ranks {
         })
     }
 
+    /// The rank names its group to the reaper itself, before it execs. It holds the reaper's input
+    /// open until then, so there is no moment at which killing the launcher would leave it behind.
     fn start(&mut self, mut command: Command) -> std::io::Result<()> {
-        let child = spawn_session(&mut command)?;
-        let group = format!("-{} ", child.id());
-        self.children.push(child);
-        self.reaper.stdin.iter_mut().try_for_each(|input| input.write_all(group.as_bytes()))
+        let reaper = self.reaper.stdin.as_ref().ok_or(std::io::ErrorKind::BrokenPipe)?;
+        let mut reaper = File::from(reaper.as_fd().try_clone_to_owned()?);
+        // SAFETY: formatting a number and writing it to a pipe neither allocate nor lock.
+        unsafe { command.pre_exec(move || write!(reaper, "-{} ", std::process::id())) };
+        self.children.push(spawn_session(&mut command)?);
+        Ok(())
     }
 
     fn signal(&self, signal: Signal) {
