@@ -1,0 +1,92 @@
+//! What each rank does: build its share of the model, train, and report. Rank 0 prints.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use burn::tensor::Device;
+use zeroshard_burn::{Engine, World};
+
+use super::batches::Batches;
+use super::console::{Progress, say, show_warnings};
+use super::job::Job;
+use super::metrics::{Metrics, MetricsFile};
+use super::{memory, sample};
+use crate::llama::Llama;
+
+pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
+    show_warnings();
+    let leads = world.rank() == 0;
+    let device = Device::flex().autodiff();
+    let mut engine = Engine::new(job.model(&device)?, &job.recipe.config()?, world)?;
+    if leads {
+        introduce(job, tokens.len(), &engine);
+    }
+
+    let out = job.out.as_ref().filter(|_| leads);
+    let mut file = out.map(|out| MetricsFile::create(Path::new(out))).transpose()?;
+    let mut progress = leads.then(|| Progress::new(job.steps));
+    for number in 1..=job.steps {
+        let metrics = step(&mut engine, job, tokens, number, world, &device)?;
+        progress.iter_mut().for_each(|progress| progress.show(&metrics));
+        file.iter_mut().try_for_each(|file| file.append(&metrics))?;
+    }
+    drop(progress);
+
+    let table = memory::table(&engine.memory_report(), world)?;
+    if leads {
+        say(&format!("\n{table}\n"));
+    }
+    let sample = sample::generate(&engine, job, tokens)?;
+    if leads {
+        say(&sample.show(&job.tokenizer()?)?);
+    }
+    Ok(())
+}
+
+/// One optimizer step, over all its micro-batches.
+fn step(
+    engine: &mut Engine<Llama>,
+    job: &Job,
+    tokens: &[u32],
+    number: u64,
+    world: &World,
+    device: &Device,
+) -> Result<Metrics> {
+    let (start, batches) = (Instant::now(), &job.batches);
+    let (mut micro_step, mut loss_sum) = (0, 0.0);
+    let report = loop {
+        let batch = batches.micro_batch(tokens, number, micro_step, world.rank());
+        let loss = engine.forward(|model, pass| model.loss(pass, &batch.windows, device))?;
+        loss_sum += loss.clone().into_scalar::<f64>() * batch.weight;
+        engine.backward(loss * batch.weight)?;
+        micro_step += 1;
+        if let Some(report) = engine.step()? {
+            break report;
+        }
+    };
+    Ok(Metrics {
+        step: number,
+        loss: world.mean(loss_sum / micro_step as f64)?,
+        lr: report.lr,
+        grad_norm: report.grad_norm,
+        tokens_per_s: batches.tokens_per_step() as f64 / start.elapsed().as_secs_f64(),
+        skipped: report.skipped,
+    })
+}
+
+fn introduce(job: &Job, tokens: usize, engine: &Engine<Llama>) {
+    let what =
+        if job.is_pretrained() { "Fine-tuning a Llama" } else { "Training a new byte-level Llama" };
+    let Batches { seq_len, width, accumulation, ranks, .. } = job.batches;
+    let (steps, sequences) = (job.steps, width * accumulation);
+    let noun = if steps == 1 { "step" } else { "steps" };
+    say(&format!("{what} on {tokens} tokens: {steps} {noun} of {sequences} x {seq_len} tokens"));
+    say(&engine.summary());
+    if ranks > width {
+        tracing::warn!(
+            "{ranks} ranks share {width} sequences, so some only hold shards; set \
+             train_micro_batch_size_per_gpu in a config to give each its own"
+        );
+    }
+}
