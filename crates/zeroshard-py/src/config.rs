@@ -1,0 +1,77 @@
+//! The config reader and the schedules.
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+use zeroshard::config::Choice;
+use zeroshard::lr_schedule::LrSchedule;
+
+use crate::{from_json, raise};
+
+/// A checked config.
+#[pyclass(frozen, module = "zeroshard._core")]
+pub struct Config(pub zeroshard::Config);
+
+#[pymethods]
+impl Config {
+    #[staticmethod]
+    fn from_file(path: PathBuf) -> PyResult<Self> {
+        zeroshard::Config::from_file(path).map(Self).map_err(raise)
+    }
+
+    #[staticmethod]
+    fn from_text(text: &str) -> PyResult<Self> {
+        text.parse().map(Self).map_err(raise)
+    }
+
+    /// The document as written, in JSON.
+    fn document(&self) -> String {
+        self.0.value().to_string()
+    }
+
+    /// What it means, in JSON.
+    fn settings(&self) -> String {
+        json!(self.0.settings()).to_string()
+    }
+
+    fn is_set(&self, key: &str) -> bool {
+        self.0.is_set(key)
+    }
+
+    fn with_value(&self, key: &str, value: &str) -> PyResult<Self> {
+        self.0.with(key, from_json::<Value>(value)?).map(Self).map_err(raise)
+    }
+
+    /// Fills each `"auto"` from `values`, a JSON list of (key, value), and refuses contradictions.
+    fn fill(&self, values: &str) -> PyResult<Self> {
+        let values: Vec<(String, Value)> = from_json(values)?;
+        let values: Vec<_> =
+            values.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
+        self.0.fill(&values).map(Self).map_err(raise)
+    }
+
+    /// The micro-batch size, if it is known, and the accumulation.
+    fn batch(&self, ranks: usize) -> PyResult<(Option<usize>, usize)> {
+        self.0.batch(ranks).map(|batch| (batch.micro, batch.accumulation)).map_err(raise)
+    }
+
+    /// Each group's rate and betas under the built-in schedule, after `applied` updates.
+    fn rates(&self, applied: u64, base_lrs: Vec<f64>) -> PyResult<Vec<(f64, Option<[f64; 2]>)>> {
+        let schedule = self.schedule()?;
+        schedule.check(base_lrs.len()).map_err(raise)?;
+        let rates =
+            base_lrs.iter().enumerate().map(|(group, &base)| schedule.at(applied, group, base));
+        Ok(rates.map(|rate| (rate.lr, rate.betas)).collect())
+    }
+}
+
+impl Config {
+    fn schedule(&self) -> PyResult<&LrSchedule> {
+        match &self.0.settings().scheduler {
+            Some(Choice::BuiltIn(schedule)) => Ok(schedule),
+            _ => Err(PyValueError::new_err("the config has no built-in schedule")),
+        }
+    }
+}

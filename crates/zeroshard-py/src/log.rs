@@ -1,0 +1,54 @@
+//! Keeps the engine's `tracing` events until Python fetches them for its `logging`.
+
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use tracing::field::Field;
+use tracing::{Event, Level, Metadata, Subscriber, span};
+use zeroshard::frontend::lock;
+
+static QUEUE: Mutex<Vec<(u8, String)>> = Mutex::new(Vec::new());
+
+/// Starts collecting. Later calls do nothing.
+pub fn install() {
+    let _ = tracing::subscriber::set_global_default(Collector);
+}
+
+/// The events since the last call, each with its level in `logging`.
+#[pyfunction]
+pub fn take_logs() -> Vec<(u8, String)> {
+    std::mem::take(&mut lock(&QUEUE))
+}
+
+struct Collector;
+
+impl Subscriber for Collector {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && *metadata.level() <= Level::INFO
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let level = match *event.metadata().level() {
+            Level::ERROR => 40,
+            Level::WARN => 30,
+            _ => 20,
+        };
+        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            if field.name() == "message" {
+                lock(&QUEUE).push((level, format!("{value:?}")));
+            }
+        });
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}

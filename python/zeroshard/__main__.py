@@ -1,0 +1,16 @@
+"""The ``zeroshard`` command."""
+
+import signal
+import sys
+
+from . import _core
+
+
+def main() -> int:
+    # The command handles Ctrl-C itself; Python's handler would only run after it has returned.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _core.main(["zeroshard", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

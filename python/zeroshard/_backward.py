@@ -1,0 +1,124 @@
+"""Takes each gradient from autograd as it arrives, and has the engine reduce it."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from . import _core
+from ._executor import Executor
+from ._log import logger
+from ._parameter import no_override
+from ._weights import Weights
+from ._world import World
+
+
+class Backward:
+    # The factor on the loss of the backward that is running. It may pass through several engines.
+    _loss_factor: ClassVar[float] = 1.0
+
+    def __init__(
+        self,
+        world: World,
+        core: _core.Engine,
+        executor: Executor,
+        weights: Weights,
+        context: Callable[[], AbstractContextManager[Any]] | None,
+        scales_loss: bool,
+    ) -> None:
+        self._world, self._core, self._executor = world, core, executor
+        self._weights, self._store = weights, weights.store
+        self._store.on_backward = self.notice
+        self.context = context
+        # Whether a plain `loss.backward()` would lose something by running outside the engine.
+        self.must_run_it = scales_loss or context is not None
+        self._is_running = self._has_begun = self._has_warned = False
+        self._gradients: deque[Tensor] = deque()
+        self._losses: list[Tensor] = []
+
+    def hook(self) -> list[RemovableHandle]:
+        """Hooks frozen parameters too, since they may be unfrozen at any time."""
+        handles = []
+        for index, param in enumerate(self._weights.params):
+            was_trained = param.requires_grad
+            param.requires_grad_(True)
+            handles.append(param.register_post_accumulate_grad_hook(partial(self._arrive, index)))
+            param.requires_grad_(was_trained)
+        return handles
+
+    def run(self, loss: Tensor, weight: float | None, divided: bool, **options: Any) -> None:
+        """Scales ``loss``, and runs its backward as one pass."""
+        self.abandon()
+        scale = self._core.progress()[2]
+        self._core.begin_backward(weight, divided, scale)
+        self._start()
+        self._has_begun = True
+        if weight != 0:
+            self._losses.append(loss.detach())
+        Backward._loss_factor = scale
+        try:
+            if loss.requires_grad:
+                with (self.context or nullcontext)():
+                    scaled = loss.float() * scale if scale != 1 else loss
+                    torch.autograd.backward(scaled, options.pop("gradient", None), **options)
+            elif not self._has_warned:
+                # Not an error: another rank's loss may well need gradients.
+                self._has_warned = True
+                logger.warning(f"rank {self._world.rank} called backward on a constant loss")
+            self._finish()
+        finally:
+            Backward._loss_factor = 1.0
+            self.abandon()
+
+    def run_plain(self, loss: Tensor, **options: Any) -> None:
+        self.run(loss, None, False, **options)
+
+    def notice(self, *_: object) -> None:
+        """Called from inside autograd. Starts a pass that ``run`` has not, and arranges its end."""
+        if not self._is_running:
+            self._start()
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+
+    def _start(self) -> None:
+        self._store.turn("backward", keep=True)
+        self._is_running, self._has_begun = True, False
+
+    def _arrive(self, index: int, param: nn.Parameter) -> None:
+        with no_override():
+            gradient, param.grad = param.grad, None
+        if gradient is None:
+            return
+        self.notice()
+        if not self._has_begun:
+            self._has_begun = True
+            self._core.begin_backward(None, False, Backward._loss_factor)
+        self._gradients.append(gradient.detach().to_dense())
+        del gradient
+        self._submit(index)
+
+    def _submit(self, index: int | None) -> None:
+        for batch in filter(None, self._core.arrive(index)):
+            self._executor.submit({param: self._gradients.popleft() for param in batch})
+
+    def _finish(self) -> None:
+        self._submit(None)
+        self._is_running = False
+        self._store.turn("idle")
+        self._world.run(self._core.end_backward())
+
+    def abandon(self) -> None:
+        """Forgets a pass that an exception has cut short."""
+        if self._is_running:
+            self._is_running = False
+            self._gradients.clear()
+            self._core.arrive(None)
+
+    def take_losses_finite(self) -> bool:
+        """Asked only at the step, because it waits for the device."""
+        losses, self._losses = self._losses, []
+        return all(bool(loss.isfinite().all()) for loss in losses)

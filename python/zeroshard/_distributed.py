@@ -1,0 +1,91 @@
+"""Brings up torch.distributed, which scripts expect and the ranks meet through."""
+
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_LOOPBACK = ("127.0.0.1", "localhost")
+_OPEN_MPI = {
+    "RANK": "OMPI_COMM_WORLD_RANK",
+    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
+    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
+}
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta = timedelta(minutes=30),
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: object = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Starts torch.distributed from the launcher's variables, unless it is already up.
+
+    Without a launcher there is one rank. The arguments are DeepSpeed's; ``verbose``, ``config``
+    and ``dist_init_required`` have no effect.
+    """
+    if dist.is_initialized():
+        return
+    env = os.environ
+    if auto_mpi_discovery and "RANK" not in env:
+        env.update({ours: env[theirs] for ours, theirs in _OPEN_MPI.items() if theirs in env})
+    size = world_size if world_size > 0 else int(env.setdefault("WORLD_SIZE", "1"))
+    if size == 1:
+        env.setdefault("RANK", "0")
+        env.setdefault("LOCAL_RANK", "0")
+    if rank < 0 and "RANK" not in env:
+        raise RuntimeError("WORLD_SIZE is set but RANK is not; start with `zeroshard launch`")
+    rank = rank if rank >= 0 else int(env["RANK"])
+    on_one_machine = size == 1 or env.get("LOCAL_WORLD_SIZE") == str(size)
+    if on_one_machine and init_method is None:
+        env.setdefault("MASTER_ADDR", _LOOPBACK[0])
+    if on_one_machine or env.get("MASTER_ADDR") in _LOOPBACK:
+        env.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    env.setdefault("MASTER_PORT", str(distributed_port))
+
+    store: dist.Store | None = None
+    if size == 1:
+        store, init_method = dist.HashStore(), None
+    elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        store = _loopback_store(rank, size, timeout)
+    if (device := default_device()).type == "cuda":
+        torch.cuda.set_device(device)
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group(backend, init_method, timeout, size, rank, store)
+
+
+def _loopback_store(rank: int, size: int, timeout: timedelta) -> dist.Store | None:
+    """PyTorch's own store would listen on every interface, whatever the address says."""
+    if os.environ.get("MASTER_ADDR") not in _LOOPBACK:
+        return None
+    address = (_LOOPBACK[0], int(os.environ["MASTER_PORT"]))
+    listener = socket.create_server(address).detach() if rank == 0 else None
+    return dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
+
+
+def default_device() -> torch.device:
+    """This rank's GPU if there is one, as DeepSpeed chooses it."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def new_group(like: dist.ProcessGroup, backend: str, seconds: float) -> dist.ProcessGroup:
+    """A group with the same ranks, so that our collectives never mix with the user's."""
+    group: dist.ProcessGroup = dist.new_group(
+        dist.get_process_group_ranks(like),
+        timedelta(seconds=seconds),
+        backend,
+        use_local_synchronization=like.size() < dist.get_world_size(),
+    )
+    return group

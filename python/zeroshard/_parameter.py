@@ -1,0 +1,124 @@
+"""A parameter whose elements are spread over the ranks, and that gathers them when it is used.
+
+It keeps its identity, shape and dtype. Between uses its data is one NaN, expanded. An operation
+never gets the parameter itself, but an alias of the gathered weights: what autograd saves then
+stays right however early the unit is released.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from ._sharded import Slot
+
+no_override = torch._C.DisableTorchFunctionSubclass
+
+# Functions that don't look at the elements.
+_METADATA = frozenset(
+    """
+    __dir__ __hash__ __len__ _has_compatible_shallow_copy_type dim element_size empty_like
+    full_like get_device is_complex is_conj is_floating_point is_inference is_neg is_same_size
+    ndimension nelement new_empty new_full new_ones new_tensor new_zeros numel ones_like rand_like
+    randn_like register_hook register_post_accumulate_grad_hook requires_grad_ result_type
+    retain_grad size zeros_like
+    """.split()  # noqa: SIM905
+)
+# The properties that do.
+_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
+_RESHAPING = frozenset({"set_", "resize_", "resize_as_", "t_", "transpose_", "squeeze_"})
+
+
+class ShardedParameter(nn.Parameter):
+    _zeroshard: Slot
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        is_property = name in ("__get__", "__set__", "__delete__")
+        if name in _METADATA or (is_property and func.__self__.__name__ not in _VALUES):  # type: ignore[attr-defined]
+            with no_override():
+                return func(*args, **kwargs)
+        if name in ("is_contiguous", "stride"):
+            return func(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            # They name parameters, and the backward that they start must still gather.
+            return func(*_replace(args, _edge), **_replace(kwargs, _edge))
+        if name == "__set__":
+            return args[0]._zeroshard.assign(args[1])
+        if name in _RESHAPING and isinstance(args[0], ShardedParameter):
+            args[0]._zeroshard.refuse(f"{name} would change its shape or storage")
+        return _call_gathered(
+            torch.detach if is_property and _is_data(func) else func, args, kwargs
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), self._plain())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def _plain(self) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+@cache
+def sharded_class(original: type[nn.Parameter]) -> type[ShardedParameter]:
+    if original is nn.Parameter:
+        return ShardedParameter
+    return type(original.__name__, (ShardedParameter, original), {})
+
+
+def _is_data(getter: Any) -> bool:
+    """``.data`` is served by ``detach``, whose writes show in the parameter's version."""
+    return bool(getter.__self__.__name__ == "data")
+
+
+def _edge(param: ShardedParameter) -> Any:
+    with no_override():
+        return torch.autograd.graph.get_gradient_edge(param)
+
+
+def _replace(value: Any, swap: Callable[[ShardedParameter], Any]) -> Any:
+    if isinstance(value, ShardedParameter):
+        return swap(value)
+    if type(value) is dict:
+        return {key: _replace(item, swap) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_replace(item, swap) for item in value])
+    return value
+
+
+def _call_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found: list[ShardedParameter] = []
+    _replace((args, kwargs), found.append)
+    if not found:
+        raise RuntimeError(
+            f"{func} got a sharded parameter inside a container that zeroshard can't look into; "
+            "pass a plain list or tuple"
+        )
+    aliases: dict[int, Tensor] = {}
+    for store in dict.fromkeys(param._zeroshard.store for param in found):
+        own = [param for param in found if param._zeroshard.store is store]
+        store.use([param._zeroshard for param in own])
+        aliases |= {id(param): param._zeroshard.alias() for param in own}
+    args, kwargs = _replace((args, kwargs), lambda param: aliases[id(param)])
+    result = func(*args, **kwargs)
+    # In-place operations and conversions that change nothing return their operand.
+    return next((param for param in found if aliases[id(param)] is result), result)

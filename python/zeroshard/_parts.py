@@ -1,0 +1,107 @@
+"""Puts together the parts behind one engine, in the order in which they need each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from . import _config, _core, _cpu16, _model, _optimizer
+from ._backward import Backward
+from ._distributed import default_device
+from ._executor import Executor, HostExecutor
+from ._foreign import Foreign, check_layout
+from ._forward import Forward
+from ._plan import Plan
+from ._torch_executor import TorchExecutor
+from ._weights import Weights
+from ._world import World
+
+
+@dataclass
+class Parts:
+    config: _core.Config
+    settings: dict[str, Any]
+    device: torch.device
+    world: World
+    core: _core.Engine
+    plan: Plan
+    executor: Executor
+    weights: Weights
+    forward: Forward
+    backward: Backward
+    foreign: Foreign | None
+    hooks: list[RemovableHandle]
+
+
+def assemble(
+    model: nn.Module, optimizer: Optimizer | None, config: _core.Config, group: dist.ProcessGroup
+) -> Parts:
+    """Everything that can be refused is refused before the model is touched."""
+    settings = _config.settings(config)
+    params = _model.parameters(model)
+    Weights.check_unowned(params)
+    device, transport = _placement(params, settings["transport"])
+    groups = optimizer.param_groups if optimizer is not None else []
+    specs = _model.describe(model, params, groups, settings["precision"])
+    hypers = _optimizer.hypers(optimizer)
+    is_foreign = optimizer is not None and hypers == "[]"
+    if optimizer is not None and is_foreign:
+        check_layout(optimizer, settings, group.size(), device)
+
+    world = World.of(group, transport, settings["timeout"])
+    core: _core.Engine = world.run(world.core.engine(config, specs, hypers))
+    number, layout = core.plan()
+    plan = Plan(layout)
+    executor: Executor
+    if world.shared:
+        executor = HostExecutor(world, core, plan)
+    else:
+        executor = world.executors[number] = TorchExecutor(world, core, plan, device, settings)
+    weights = Weights(world, core, executor, plan, params, device)
+    foreign = None
+    if optimizer is not None:
+        foreign = Foreign(optimizer, plan, weights.index_of, executor) if is_foreign else None
+        optimizer.state.clear()
+    weights.take_over(model)
+
+    context = _cpu16.context(device, {bucket.dtype for bucket in plan.buckets})
+    backward = Backward(world, core, executor, weights, context, settings["precision"] == "fp16")
+    forward = Forward(world, core, weights, backward)
+    hooks = backward.hook() + forward.hook(model)
+    return Parts(
+        config,
+        settings,
+        device,
+        world,
+        core,
+        plan,
+        executor,
+        weights,
+        forward,
+        backward,
+        foreign,
+        hooks,
+    )
+
+
+def _placement(params: dict[str, nn.Parameter], transport: str) -> tuple[torch.device, str]:
+    """A model on the CPU moves to this rank's GPU, as in DeepSpeed, unless it asks for ``shm``."""
+    if not params:
+        raise ValueError("the model has no parameters, so there is nothing to shard")
+    if transport == "mpi":
+        raise ValueError('zeroshard.transport "mpi" is for Rust programs; set it to "auto"')
+    devices = {param.device for param in params.values()} - {torch.device("cpu")}
+    if torch.device("meta") in devices:
+        raise ValueError("the model is on the meta device and has no values; build it on the CPU")
+    if len(devices) > 1:
+        raise ValueError(f"the model is on {len(devices)} devices; give each rank one")
+    if transport == "shm" and devices:
+        raise ValueError('zeroshard.transport "shm" needs a model on the CPU; set it to "auto"')
+    if transport == "shm":
+        return torch.device("cpu"), transport
+    device = devices.pop() if devices else default_device()
+    return device, transport if device.type == "cpu" else "torch"

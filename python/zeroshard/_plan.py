@@ -1,0 +1,64 @@
+"""The layout that Rust computed, as this rank needs it. All positions count elements."""
+
+import json
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._tensors import DTYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where one parameter is."""
+
+    index: int
+    shape: list[int]
+    unit: int
+    bucket: int
+    offset: int  # in the bucket's gathered buffer
+    joined: int  # in the bucket's shards, joined in rank order
+    start: int  # of this rank's piece, in the flattened parameter
+    stop: int
+    at: int  # of this rank's piece, in its shard
+    padded: int  # the piece's length with padding
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def in_shard(self, shard: Tensor) -> Tensor:
+        return shard[self.at : self.at + self.stop - self.start]
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Parameters that travel in one collective."""
+
+    index: int
+    dtype: torch.dtype
+    params: list[Place]
+    cut: str | None  # the layout, or None if every rank owns all of it
+    kept: bool  # whether its weights stay whole between uses
+    frozen: bool
+    gathered_len: int
+    shard_len: int  # on this rank
+    shard_lens: list[int]  # on every rank, in the "whole" layout
+
+
+class Plan:
+    def __init__(self, text: str) -> None:
+        plan = json.loads(text)
+        self.params = [Place(**place) for place in plan["params"]]
+        self.buckets = [
+            Bucket(
+                **bucket
+                | {
+                    "dtype": DTYPES[bucket["dtype"]],
+                    "params": [self.params[index] for index in bucket["params"]],
+                }
+            )
+            for bucket in plan["buckets"]
+        ]

@@ -1,0 +1,57 @@
+"""Makes autograd save sharded weights as handles, so that a graph keeps no unit gathered."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._parameter import ShardedParameter
+from ._sharded import Slot
+
+
+class _Saved(NamedTuple):
+    # The tensor, or for a weight a stand-in with its version counter.
+    tensor: Tensor
+    version: int
+    slot: Slot | None = None
+    # The size, strides and offset of the saved view of the weight.
+    geometry: tuple[torch.Size, tuple[int, ...], int] | None = None
+
+
+def saving_handles() -> AbstractContextManager[object]:
+    """Only the innermost hooks count, so the user's own, or activation checkpointing's, win."""
+    innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    is_taken = innermost is not None and innermost(True) is not None
+    if is_taken or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+def _pack(tensor: Tensor) -> _Saved:
+    if isinstance(tensor, ShardedParameter):
+        slot = tensor._zeroshard
+        return _Saved(slot.watch, slot.watch._version, slot)
+    base = tensor._base
+    if isinstance(base, ShardedParameter) and tensor.dtype == base._zeroshard.watch.dtype:
+        slot = base._zeroshard
+        geometry = (tensor.size(), tensor.stride(), int(tensor.storage_offset()))
+        return _Saved(slot.watch, slot.watch._version, slot, geometry)
+    # Detached, or an output would keep its own graph alive for ever.
+    return _Saved(tensor.detach(), tensor._version)
+
+
+def _unpack(saved: _Saved) -> Tensor:
+    tensor, version, slot, geometry = saved
+    # Autograd makes this check only for tensors that it saved without hooks.
+    if tensor._version != version:
+        what = f"the parameter {slot.name}" if slot else f"a tensor of shape {list(tensor.shape)}"
+        raise RuntimeError(
+            f"{what}, which is needed for gradient computation, has been modified by an inplace "
+            "operation or a step since forward; run forward again, or work on a clone"
+        )
+    if slot is None:
+        return tensor
+    slot.store.use([slot])
+    assert slot.gathered is not None
+    return slot.gathered.detach() if geometry is None else slot.gathered.as_strided(*geometry)

@@ -1,0 +1,172 @@
+"""Gathers and releases the sharded parameters of one engine, and notices writes to them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from . import _core
+from ._executor import Executor, Gathered
+from ._parameter import no_override, sharded_class
+from ._plan import Bucket, Place, Plan
+from ._tensors import on_host, pointer
+from ._world import World
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Slot:
+    """The state of one sharded parameter."""
+
+    def __init__(
+        self, store: "ShardedStore", name: str, param: nn.Parameter, place: Place, nan: Tensor
+    ) -> None:
+        self.store, self.name, self.param, self.place = store, name, param, place
+        self.placeholder = nan.expand(place.shape)
+        self.gathered: Tensor | None = None
+        # Released copies that something still refers to. A write to one of them would be lost.
+        self.strays: list[StorageWeakRef] = []
+        param.data = self.placeholder
+        # It shares the parameter's version counter, and is quicker to ask.
+        self.watch = param.detach()
+        self.version = self.watch._version
+        self._original_class = type(param)
+        param._zeroshard = self  # type: ignore[attr-defined]
+        param.__class__ = sharded_class(type(param))
+
+    def restore(self) -> None:
+        self.param.__class__ = self._original_class
+        del self.param._zeroshard  # type: ignore[attr-defined]
+
+    def show(self, gathered: Tensor | None) -> None:
+        """Extensions that read the parameter behind Python's back see this data."""
+        if self.gathered is not None:
+            self.strays = [copy for copy in self.strays if not copy.expired()]
+            self.strays.append(StorageWeakRef(self.gathered.untyped_storage()))
+        self.gathered = gathered
+        with no_override():
+            self.param.data = self.placeholder if gathered is None else gathered
+
+    def alias(self) -> Tensor:
+        with no_override():
+            return self.param.view_as(self.param)
+
+    def assign(self, value: Tensor) -> None:
+        """``param.data = value``."""
+        like = self.placeholder
+        if value is self.param:
+            return
+        if (value.shape, value.dtype, value.device) != (like.shape, like.dtype, like.device):
+            self.refuse(f"it can't become {value.dtype} {list(value.shape)} on {value.device}")
+        with torch.no_grad():
+            self.param.copy_(value)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise RuntimeError(
+            f"the parameter {self.name} is sharded, and {reason}; change the model before "
+            "initialize, or write inside zeroshard.zero.GatheredParameters"
+        )
+
+
+class ShardedStore:
+    def __init__(self, world: World, core: _core.Engine, executor: Executor, plan: Plan) -> None:
+        self._world, self._core, self._executor = world, core, executor
+        self.slots: dict[int, Slot] = {}
+        self._buckets: dict[int, list[Bucket]] = defaultdict(list)
+        for bucket in plan.buckets:
+            if not bucket.kept:
+                self._buckets[bucket.params[0].unit].append(bucket)
+        self._arriving: dict[int, Gathered] = {}
+        self._shown: dict[int, Slot] = {}
+        self._last: list[int] = []
+        self._phase = "idle"
+        # Parameters whose writes `GatheredParameters` will take over.
+        self.lent: set[int] = set()
+        self.on_backward: Callable[[], None] = lambda: None
+
+    def add(self, name: str, param: nn.Parameter, place: Place, nan: Tensor) -> None:
+        self.slots[place.index] = Slot(self, name, param, place, nan)
+
+    def use(self, slots: list[Slot]) -> None:
+        """Makes sure that ``slots`` are gathered."""
+        if in_backward():
+            self.on_backward()
+        units = list(dict.fromkeys(slot.place.unit for slot in slots))
+        if units == self._last:
+            return
+        # Before anything is released, and before a gather could hide a lost write.
+        self.settle([*self._shown.values(), *slots])
+        release, gather = self._core.touch(units)
+        self._release(release)
+        with torch.inference_mode(False), torch.no_grad():
+            if gather:
+                buckets = [bucket for unit in gather for bucket in self._buckets[unit]]
+                self._arriving |= self._executor.fetch(buckets)
+            for bucket in (bucket for unit in units for bucket in self._buckets[unit]):
+                if (arrive := self._arriving.pop(bucket.index, None)) is not None:
+                    for place, tensor in zip(bucket.params, arrive(), strict=True):
+                        self._shown[place.index] = self.slots[place.index]
+                        self.slots[place.index].show(tensor)
+        self._last = units
+
+    def turn(self, phase: str, keep: bool = False) -> None:
+        """Starts a ``forward``, a ``backward`` or an ``idle`` time."""
+        self._phase = phase
+        if self.slots:
+            self.settle(self._shown.values())
+            self._release(self._core.turn(phase, keep))
+
+    def release_idle(self) -> None:
+        if self._phase == "idle":
+            self.turn("idle")
+
+    def release_all(self) -> None:
+        self._release(self._core.release_all())
+
+    def _release(self, units: list[int]) -> None:
+        self._last = []
+        for bucket in (bucket for unit in units for bucket in self._buckets[unit]):
+            # A collective can't be withdrawn, and it reads shards that a step will write.
+            if (arrive := self._arriving.pop(bucket.index, None)) is not None:
+                arrive()
+            for place in bucket.params:
+                if (slot := self._shown.pop(place.index, None)) is not None:
+                    slot.show(None)
+
+    def settle(self, slots: Iterable[Slot]) -> None:
+        """Moves what the user wrote to gathered copies into the shards."""
+        written = {s.place.index: s for s in slots if s.watch._version != s.version}
+        self.adopt([written[index] for index in sorted(written.keys() - self.lent)])
+
+    def adopt(self, written: list[Slot]) -> None:
+        if not written:
+            return
+        lost = "a write went to a copy that had been released, so it had no effect"
+        copies = {}
+        for slot in written:
+            slot.version = slot.watch._version
+            if slot.gathered is not None:
+                copies[slot.place.index] = on_host(slot.gathered)
+        writes = [(index, pointer(copy)) for index, copy in copies.items()]
+        try:
+            changed = copies and self._world.run(self._core.adopt_together(writes))
+        except RuntimeError:
+            self.release_all()
+            raise
+        for slot in written:
+            has_strays = not all(copy.expired() for copy in slot.strays)
+            is_lent = slot.place.index in self.lent
+            if slot.gathered is None or (has_strays and not changed and not is_lent):
+                slot.refuse(lost)
+
+    def changed(self, params: Iterable[int]) -> None:
+        """The engine has written ``params``, so graphs that saved them are stale."""
+        self.release_all()
+        for slot in (self.slots[index] for index in params if index in self.slots):
+            torch.autograd.graph.increment_version(slot.watch)
+            slot.version = slot.watch._version

@@ -1,0 +1,102 @@
+"""A bucket on the wire: its shards joined in rank order, and the collectives over them.
+
+Every collective is asynchronous. NCCL runs it on a stream of its own, and gloo on a thread.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._plan import Bucket, Place
+from .._world import World
+
+# PyTorch has renamed both.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_ALIGN = 64  # bytes; matrix products round differently on other addresses
+
+# Waits for a collective and returns its result.
+Pending = Callable[[], Tensor]
+
+
+class Wire:
+    def __init__(self, world: World, device: torch.device) -> None:
+        self._world, self._device = world, device
+        self._group = world.group(device)
+
+    def empty(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
+        shards = 1 if bucket.cut is None else self._world.size
+        length = sum(bucket.shard_lens) if bucket.cut == "whole" else shards * bucket.shard_len
+        return torch.empty(length, dtype=dtype, device=self._device)
+
+    def pack(self, bucket: Bucket, joined: Tensor, tensors: dict[Place, Tensor]) -> None:
+        for place, tensor in tensors.items():
+            if bucket.cut == "tensor":
+                pieces, flat = self._pieces(joined, place), tensor.reshape(-1)
+                if padding := pieces.numel() - place.numel:
+                    flat = torch.nn.functional.pad(flat, (0, padding))
+                pieces.copy_(flat.view_as(pieces))
+            else:
+                joined[place.joined : place.joined + place.numel].view(place.shape).copy_(tensor)
+
+    def unpack(self, bucket: Bucket, joined: Tensor) -> list[Tensor]:
+        """The parameters, as views where the layout allows it."""
+        tensors = []
+        for place in bucket.params:
+            if bucket.cut == "tensor":
+                flat = self._pieces(joined, place).reshape(-1)[: place.numel]
+            else:
+                flat = joined[place.joined : place.joined + place.numel]
+            is_aligned = flat.storage_offset() * flat.itemsize % _ALIGN == 0
+            flat = flat.contiguous() if is_aligned else flat.clone()
+            tensors.append(flat.view(place.shape))
+        return tensors
+
+    def _pieces(self, joined: Tensor, place: Place) -> Tensor:
+        return joined.view(self._world.size, -1 if joined.numel() else 0)[
+            :, place.at : place.at + place.padded
+        ]
+
+    def gather(self, bucket: Bucket, shard: Tensor) -> Pending:
+        joined = self.empty(bucket, shard.dtype)
+        if bucket.cut is None or self._world.size == 1 or not joined.numel():
+            return self._pending([], joined.copy_(shard))
+        if bucket.cut != "whole":
+            return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
+        rows = joined.split(bucket.shard_lens)
+        rows[self._world.rank].copy_(shard)
+        return self._pending(self._each_owner(dist.broadcast, rows), joined)
+
+    def reduce(self, bucket: Bucket, joined: Tensor) -> Pending:
+        """This rank's shard of the sum over ranks."""
+        group = self._group
+        if self._world.size == 1 or not joined.numel():
+            return self._pending([], joined)
+        if bucket.cut is None:
+            return self._pending([dist.all_reduce(joined, group=group, async_op=True)], joined)
+        if bucket.cut == "whole":
+            rows = joined.split(bucket.shard_lens)
+            return self._pending(self._each_owner(dist.reduce, rows), rows[self._world.rank])
+        shard = joined.new_empty(bucket.shard_len)
+        return self._pending([_reduce_scatter(shard, joined, group=group, async_op=True)], shard)
+
+    def _each_owner(
+        self, collective: Callable[..., dist.Work], rows: tuple[Tensor, ...]
+    ) -> list[dist.Work]:
+        group = self._group
+        return [
+            collective(row, dist.get_global_rank(group, owner), group=group, async_op=True)
+            for owner, row in enumerate(rows)
+            if row.numel()
+        ]
+
+    def _pending(self, works: list[dist.Work], result: Tensor) -> Pending:
+        def finish() -> Tensor:
+            while works:
+                self._world.wait(works.pop(), self._device)
+            return result
+
+        return finish

@@ -1,0 +1,131 @@
+"""Connects the ranks, and runs the engine's tasks on the calling thread."""
+
+import os
+import socket
+import sys
+from types import TracebackType
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _core, _log
+from ._distributed import new_group
+from ._link import Failure, Link
+
+
+class World:
+    """One rank's connection to the others. It serves all engines with the same transport."""
+
+    _known: ClassVar[dict[tuple[dist.ProcessGroup, str], "World"]] = {}
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup, transport: str, seconds: float) -> "World":
+        """``transport`` is ``shm``, ``torch``, or ``auto`` for ``shm`` wherever it works."""
+        if (group, transport) not in cls._known:
+            link = Link(new_group(group, "gloo", max(seconds, 60)), max(seconds, 60))
+            shared = transport != "torch" and _on_one_machine(link)
+            if transport == "shm" and not shared:
+                raise ValueError(
+                    'zeroshard.transport is "shm", but the ranks are on several machines; '
+                    'set it to "auto"'
+                )
+            actual = (group, "shm" if shared else "torch")
+            if actual not in cls._known:
+                cls._known[actual] = cls(link, shared)
+            cls._known[group, transport] = cls._known[actual]
+        return cls._known[group, transport]
+
+    def __init__(self, link: Link, shared: bool) -> None:
+        self.link, self.shared = link, shared
+        self.rank, self.size = link.group.rank(), link.group.size()
+        self.executors: WeakValueDictionary[int, object] = WeakValueDictionary()
+        self._groups: dict[str, dist.ProcessGroup] = {}
+        _core.set_threads(torch.get_num_threads())
+        if shared:
+            key = link.exchange(_core.World.new_key().encode(), link.seconds)[0].decode()
+            self.core = _core.World.shared(key, self.rank, self.size, link.seconds)
+        else:
+            self.core = _core.World.relayed(self.rank, self.size, link.seconds)
+        if self.size > 1:
+            self._report_crashes()
+
+    def group(self, device: torch.device) -> dist.ProcessGroup:
+        """The group that moves tensors. Agreement has its own, so it never queues behind them."""
+        if device.type not in self._groups:
+            backend = dist.Backend.default_device_backend_map[device.type]
+            self._groups[device.type] = new_group(self.link.group, backend, self.link.seconds)
+        return self._groups[device.type]
+
+    def wait(self, work: dist.Work, device: torch.device) -> None:
+        """On a GPU this makes the current stream wait, and returns at once."""
+        if device.type == "cpu":
+            self.link.wait(work)
+        else:
+            work.wait()
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrites a contiguous tensor with rank ``source``'s. The ranks must have met."""
+        if self.size > 1 and tensor.numel() > 0:
+            group, raw = self.group(tensor.device), tensor.view(-1).view(torch.uint8)
+            work = dist.broadcast(raw, dist.get_global_rank(group, source), group, async_op=True)
+            self.wait(work, tensor.device)
+
+    def run(self, task: _core.Task) -> Any:
+        """Carries out the task's commands until it has a result."""
+        own_error: BaseException | None = None
+        # Held, so that the garbage collector takes none while another rank counts on it.
+        executors = dict(self.executors)
+        try:
+            while True:
+                engine, method, value = task.poll()
+                if method is None:
+                    return value
+                try:
+                    with torch.inference_mode(False), torch.no_grad():
+                        target = self if engine is None else executors[engine]
+                        task.answer(getattr(target, method)(*value))
+                except Failure as failure:
+                    task.fail(*failure.args)
+                except BaseException as error:
+                    own_error = own_error or error
+                    task.fail("failed", [], f"{type(error).__name__} was raised", 0.0)
+        except _core.RanksError:
+            if own_error is not None:
+                raise own_error from None
+            raise
+        finally:
+            _log.flush()
+
+    def exchange(self, message: bytes, seconds: float) -> list[bytes]:
+        return self.link.exchange(message, seconds)
+
+    def abort(self, message: str) -> None:
+        self.link.abort(message)
+
+    def _report_crashes(self) -> None:
+        """Makes a job that dies show one traceback: that of the rank that raised."""
+        previous = sys.excepthook
+
+        def hook(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            if isinstance(error, _core.RanksError):
+                print(f"zeroshard: error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
+                return
+            previous(kind, error, trace)
+            if not hasattr(sys, "ps1"):
+                self.run(self.core.abort(f"rank {self.rank} raised {kind.__name__} and exited"))
+
+        sys.excepthook = hook
+
+
+def _on_one_machine(link: Link) -> bool:
+    """Whether all ranks can reach one Unix socket. Containers on one host may not."""
+    marks = [socket.gethostname()]
+    if sys.platform == "linux":
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            marks += [boot.read(), os.readlink("/proc/self/ns/net")]
+    return len(set(link.exchange(" ".join(marks).encode(), link.seconds))) == 1

@@ -1,0 +1,5 @@
+"""The optimizer classes that scripts import from ``deepspeed.ops``."""
+
+from . import adam
+
+__all__ = ["adam"]

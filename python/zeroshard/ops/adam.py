@@ -1,0 +1,43 @@
+"""Adam under DeepSpeed's names and defaults. Both run the engine's kernels, and compile nothing."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._optimizer import BuiltIn
+
+__all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
+
+
+class FusedAdam(BuiltIn):
+    """Adam for ``zeroshard.initialize``, with decoupled weight decay unless told otherwise."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+    ) -> None:
+        rule = {"betas": betas, "eps": eps, "bias_correction": bias_correction}
+        rule["decoupled"] = adam_w_mode
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "rule": {"Adam": rule}})
+
+
+class DeepSpeedCPUAdam(FusedAdam):
+    """The same optimizer. The config's ``offload_optimizer`` decides where it runs."""
+
+    def __init__(
+        self,
+        model_params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        adamw_mode: bool = True,
+    ) -> None:
+        super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay)

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import ranks
+
+ON_GPU = os.environ.get("ZEROSHARD_TEST_DEVICE") == "cuda"
+if not ON_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(params=["torch"] if ON_GPU else ["shm", "torch"])
+def transport(request):
+    """Runs a test on each executor."""
+    return request.param
+
+
+def pytest_sessionfinish():
+    ranks.close_pools()

@@ -1,0 +1,99 @@
+"""Runs a test's body on several ranks. Starting a rank costs seconds, so they are reused.
+
+As a program, this file is one rank: it runs the functions that pytest names.
+"""
+
+import functools
+import gc
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Client, Listener, wait
+
+import pytest
+
+DEADLINE = 240  # seconds; only a hang takes this long
+LAUNCH = [sys.executable, "-m", "zeroshard", "launch", "--ranks"]
+_pools = {}
+
+
+class Pool:
+    def __init__(self, size):
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks") as listener:
+            command = [*LAUNCH, str(size), "--", sys.executable, __file__, listener.address]
+            self.launcher = subprocess.Popen(command)
+            listener._listener._socket.settimeout(DEADLINE)
+            self.ranks = [listener.accept() for _ in range(size)]
+
+    def run(self, *call):
+        """Returns each rank's traceback, if any. After one failure the others get little time."""
+        for rank in self.ranks:
+            rank.send(call)
+        running, failures = list(self.ranks), []
+        while running and (ready := wait(running, 3 if failures else DEADLINE)):
+            for rank in ready:
+                running.remove(rank)
+                try:
+                    failures += filter(None, [rank.recv()])
+                except (EOFError, ConnectionError):
+                    failures.append("a rank died")
+        return failures + ["a rank hung"] * len(running)
+
+    def close(self):
+        self.launcher.kill()
+        self.launcher.wait()
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def on_ranks(size=None):
+    """Makes a test run on ``size`` ranks, or on as many as its ``ranks`` parameter says."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            count = size or arguments["ranks"]
+            if os.environ.get("ZEROSHARD_TEST_DEVICE") == "cuda":
+                import torch
+
+                if count > torch.cuda.device_count():
+                    pytest.skip(f"needs {count} GPUs")
+            if count not in _pools:
+                _pools[count] = Pool(count)
+            if failures := _pools[count].run(body.__module__, body.__name__, arguments):
+                _pools.pop(count).close()
+                pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
+
+        return test
+
+    return decorate
+
+
+def serve(address):
+    pytest_side = Client(address)
+    import torch
+
+    import zeroshard
+
+    zeroshard.init_distributed()
+    torch.backends.cudnn.allow_tf32 = False
+    while True:
+        module, name, arguments = pytest_side.recv()
+        try:
+            body = getattr(importlib.import_module(module), name).__wrapped__
+            gc.freeze()  # so that collecting a test's engines doesn't scan PyTorch
+            body(**arguments)
+            pytest_side.send(None)
+        except BaseException:
+            pytest_side.send(traceback.format_exc())
+        gc.collect()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
