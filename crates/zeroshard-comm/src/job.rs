@@ -2,8 +2,11 @@
 
 use std::io::Read;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::error::{Doing, Error, Result};
+use crate::shm::Shm;
+use crate::transport::Transport;
 
 /// The most ranks that can share one machine's memory.
 pub const MAX_RANKS: usize = 256;
@@ -64,16 +67,39 @@ impl Job {
                 size: number("WORLD_SIZE")?,
             });
         }
-        for variable in ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
-            if number(variable).is_ok_and(|size| size > 1) {
-                return Err(Error::Setup(format!(
-                    "{variable} says that there are several ranks, but they were not started by \
-                     zeroshard; run `zeroshard launch --ranks N -- PROGRAM`"
-                )));
-            }
+        if let Some(ranks @ 2..) = mpi_ranks() {
+            return Err(Error::Setup(format!(
+                "mpirun or srun started {ranks} ranks, but this program was built without MPI; \
+                 build it with `--features mpi`, or on one machine run \
+                 `zeroshard launch --ranks N -- PROGRAM`"
+            )));
+        }
+        if number("WORLD_SIZE").is_ok_and(|size| size > 1) {
+            return Err(Error::Setup(
+                "WORLD_SIZE says that there are several ranks, but they were not started by \
+                 zeroshard; run `zeroshard launch --ranks N -- PROGRAM`"
+                    .into(),
+            ));
         }
         Ok(Self { key: Key::random()?, rank: 0, size: 1 })
     }
+}
+
+/// Meets the other ranks over the transport that suits their launcher.
+pub fn connect_from_env(timeout: Duration) -> Result<Box<dyn Transport>> {
+    #[cfg(feature = "mpi")]
+    if let (None, Some(ranks)) = (std::env::var_os(KEY_VARIABLE), mpi_ranks()) {
+        return Ok(Box::new(crate::mpi::Mpi::connect(ranks, timeout)?));
+    }
+    Ok(Box::new(Shm::connect(Job::from_env()?, timeout)?))
+}
+
+/// The number of ranks, if an MPI launcher started this process.
+pub(crate) fn mpi_ranks() -> Option<usize> {
+    // One task of `srun` is often just a shell on a compute node.
+    let several = |variable| number(variable).ok().filter(|&ranks| ranks > 1);
+    let others = || ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().find_map(several);
+    number("OMPI_COMM_WORLD_SIZE").ok().or_else(others)
 }
 
 /// Refuses a number of ranks that one machine can't run.

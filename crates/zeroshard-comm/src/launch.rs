@@ -14,16 +14,16 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::error::{Doing, Result};
-use crate::job::{KEY_VARIABLE, Key, check_size};
+use crate::job::{KEY_VARIABLE, Key, check_size, mpi_ranks};
 
 const POLL: Duration = Duration::from_millis(10);
 /// After a rank fails, the others get this long to notice, and as long again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
 const THREAD_VARIABLES: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
 
-/// Whether this process is a rank that [`launch`] started.
+/// Whether this process is a rank that [`launch`], `mpirun` or `srun` started.
 pub fn is_rank() -> bool {
-    std::env::var_os(KEY_VARIABLE).is_some()
+    std::env::var_os(KEY_VARIABLE).is_some() || mpi_ranks().is_some()
 }
 
 /// Runs `program` as `ranks` processes and returns the exit code of the first that fails, or 0.

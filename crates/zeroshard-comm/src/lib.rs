@@ -6,11 +6,13 @@ mod error;
 mod job;
 pub mod launch;
 mod memory;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod shm;
 mod transport;
 
 pub use error::{Error, Result, name_ranks};
-pub use job::{Job, Key, MAX_RANKS};
+pub use job::{Job, Key, MAX_RANKS, connect_from_env};
 pub use memory::{Alias, Memory, PeerMemory};
 pub use shm::Shm;
 pub use transport::{Shared, Transport};

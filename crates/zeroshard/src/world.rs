@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use zeroshard_comm::{Job, Key, Shm, Transport};
+use zeroshard_comm::{Job, Key, Shm, Transport, connect_from_env};
 
 use crate::channel::Channel;
 use crate::error::Result;
@@ -24,7 +24,8 @@ pub struct World {
 }
 
 impl World {
-    /// Joins the ranks that `zeroshard launch` started. Without a launcher, there is one rank.
+    /// Joins the ranks that `zeroshard launch` started, or with the `mpi` feature, `mpirun` or
+    /// `srun`. Without a launcher, there is one rank.
     ///
     /// Every call in a process returns the same world.
     pub fn from_env() -> Result<Self> {
@@ -32,7 +33,9 @@ impl World {
         let mut world = lock(&WORLD);
         match &*world {
             Some(world) => Ok(world.clone()),
-            None => Ok(world.insert(Self::connect(Job::from_env()?, DEFAULT_TIMEOUT)?).clone()),
+            None => {
+                Ok(world.insert(Self::over_transport(connect_from_env(DEFAULT_TIMEOUT)?)).clone())
+            }
         }
     }
 
