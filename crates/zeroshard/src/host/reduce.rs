@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use zeroshard_comm::{Memory, Result};
+use zeroshard_comm::{Memory, Result, Transport};
 use zeroshard_kernels::{Cpu, Dtype, Floats, Term};
 
-use super::{Host, Span, in_bytes, rounds};
-use crate::executor::{Fault, Gradient, Reduction, Sender};
+use super::{Host, Shards, Span, in_bytes, rounds};
+use crate::executor::{Fault, Gradient, Reduction, Sender, Summand};
 use crate::layout::{ALIGN, Layout};
 use crate::world::lock;
 
@@ -70,17 +70,25 @@ impl Host {
         });
         let mine: Vec<Option<Floats<'_>>> = mine.collect();
 
-        // Where every rank owns everything, one lane serves them all.
-        let lanes = if bucket.cut.is_some() { layout.ranks } else { 1 };
+        // Where every rank owns everything, one lane serves them all. Over a network that costs each
+        // rank a copy from every other, so there they each sum a part and then trade the sums.
+        let split = bucket.cut.is_none() && self.peers.is_empty() && layout.ranks > 2;
+        let scattered = bucket.cut.is_some() || split;
+        let lanes = if scattered { layout.ranks } else { 1 };
+        let parts = if split { layout.ranks } else { 1 };
         let mut transport = lock(&self.transport);
         let most = transport.outbox().len() / lanes / ALIGN * ALIGN / widest;
-        for round in rounds(bucket.shard_len, most) {
-            let span = |param, rank| Span::of(&layout.piece(param, rank), &round);
-            let lane = (round.len() * widest).next_multiple_of(ALIGN);
+        for round in rounds(bucket.shard_len, most * parts) {
+            let len = round.len().div_ceil(parts);
+            let span = |param, rank| {
+                let start = round.start + rank % parts * len;
+                Span::of(&layout.piece(param, rank), &(start..round.end.min(start + len)))
+            };
+            let lane = (len * widest).next_multiple_of(ALIGN);
             let mut carries_any = false;
             for owner in 0..lanes {
                 let outbox = &mut transport.outbox()[owner * lane..];
-                let leaves = if bucket.cut.is_some() { owner != me } else { layout.ranks > 1 };
+                let leaves = if scattered { owner != me } else { layout.ranks > 1 };
                 for (summand, values) in summands.iter().zip(&mine) {
                     let Some(span) = span(summand.param, owner) else { continue };
                     carries_any = true;
@@ -90,10 +98,10 @@ impl Host {
                     }
                 }
             }
-            match (carries_any, bucket.cut) {
+            match (carries_any, scattered) {
                 (false, _) => continue,
-                (true, Some(_)) => transport.all_to_all(lane)?,
-                (true, None) => transport.all_gather(lane)?,
+                (true, true) => transport.all_to_all(lane)?,
+                (true, false) => transport.all_gather(lane)?,
             }
             for (summand, values) in summands.iter().zip(&mine) {
                 let Some(span) = span(summand.param, me) else { continue };
@@ -112,7 +120,37 @@ impl Host {
                     self.fault = self.fault.into_iter().chain([fault]).min();
                 }
             }
+            if split {
+                let spans = |rank| {
+                    let span =
+                        |summand: &Summand| Some((summand.param, span(summand.param, rank)?));
+                    summands.iter().filter_map(span).collect()
+                };
+                trade_sums(&mut **transport, &mut self.shards, len, spans)?;
+            }
         }
         Ok(())
     }
+}
+
+/// Gives every rank the sums that each made of its own `spans`, which lie within `len` elements.
+fn trade_sums(
+    transport: &mut dyn Transport,
+    shards: &mut Shards,
+    len: usize,
+    spans: impl Fn(usize) -> Vec<(usize, Span)>,
+) -> Result<()> {
+    let me = transport.rank();
+    for (param, span) in spans(me) {
+        transport.outbox()[in_bytes(&span.in_round, 4)]
+            .copy_from_slice(bytemuck::cast_slice(&shards.grad_mut(param)[span.in_piece]));
+    }
+    transport.all_gather(4 * len)?;
+    for rank in (0..transport.size()).filter(|&rank| rank != me) {
+        for (param, span) in spans(rank) {
+            bytemuck::cast_slice_mut(&mut shards.grad_mut(param)[span.in_piece])
+                .copy_from_slice(&transport.inbox(rank)[in_bytes(&span.in_round, 4)]);
+        }
+    }
+    Ok(())
 }
