@@ -71,6 +71,13 @@ fn a_panic_ends_ranks_that_are_busy_elsewhere() {
 }
 
 #[test]
+fn a_rank_that_has_finished_waits_only_until_the_timeout() {
+    let mut job = on_one_host("exit unnoticed", 2);
+    assert_all_end(&mut job, 2);
+    assert_says(&job.log(), "rank 0 did not arrive within 4 s while rank 1 was exiting");
+}
+
+#[test]
 fn a_killed_rank_ends_the_job() {
     let mut job = on_one_host("until killed", 2);
     job.running(0);

@@ -43,7 +43,7 @@ fn play(script: &str, world: &World, folder: &Path) -> Result<String> {
     }
     // Under the long timeout first, so that a busy machine can't fail the start.
     let mut engine = Run::SMALL.engine(world, true, 100)?;
-    if matches!(script, "late" | "until cut off") {
+    if matches!(script, "late" | "exit unnoticed" | "until cut off") {
         engine = Run::SMALL.engine(world, true, 4)?;
     }
     let start = Instant::now();
@@ -52,8 +52,8 @@ fn play(script: &str, world: &World, folder: &Path) -> Result<String> {
             write(folder, &format!("pid-{}", world.rank()), &std::process::id().to_string());
             match (script, world.rank()) {
                 ("panic" | "panic unnoticed", 1) => panic!("the script's own panic"),
-                ("panic unnoticed", _) => std::thread::sleep(2 * DEADLINE),
-                ("exit", 1) => return Ok("left early".into()),
+                ("exit" | "exit unnoticed", 1) => return Ok("left early".into()),
+                ("panic unnoticed" | "exit unnoticed", _) => std::thread::sleep(2 * DEADLINE),
                 ("late", 1) => wait_for("rank 0 to give up", || folder.join("said-0").exists()),
                 _ => {}
             }
