@@ -208,3 +208,6 @@ impl Layout {
         self.places.iter().map(|place| place.unit + 1).max().unwrap_or(0)
     }
 }
+
+#[cfg(test)]
+mod tests;
