@@ -154,3 +154,8 @@ fn who_called_what(wants: &[Want]) -> String {
     let parts = calls.iter().map(|(call, ranks)| format!("{} called {call}", name_ranks(ranks)));
     parts.collect::<Vec<_>>().join(", while ")
 }
+
+#[cfg(test)]
+mod programs;
+#[cfg(test)]
+mod tests;
