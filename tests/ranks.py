@@ -67,7 +67,11 @@ def on_ranks(size=None):
             if count not in _pools:
                 _pools[count] = Pool(count)
             if failures := _pools[count].run(body.__module__, body.__name__, arguments):
-                _pools.pop(count).close()
+                # Ranks that have all failed alike are still in step.
+                if len({failure.rsplit("line", 1)[-1][:4] for failure in failures}) > 1 or (
+                    len(failures) < count or not failures[0].startswith("Traceback")
+                ):
+                    _pools.pop(count).close()
                 pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
 
         return test

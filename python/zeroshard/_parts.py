@@ -1,7 +1,9 @@
 """Puts together the parts behind one engine, in the order in which they need each other."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,39 @@ class Parts:
     settings: dict[str, Any]
     device: torch.device
     world: World
+    core: _core.Engine
+    plan: Plan
+    executor: Executor
+    weights: Weights
+    forward: Forward
+    backward: Backward
+    foreign: Foreign | None
+    hooks: list[RemovableHandle]
+
+
+def assemble(
+    model: nn.Module, optimizer: Optimizer | None, config: _core.Config, group: dist.ProcessGroup
+) -> Parts:
+    """Everything that can be refused is refused before the model is touched."""
+    settings = _config.settings(config)
+    shapes = repr([(name, b.shape, b.dtype) for name, b in _model.buffers(model).items()])
+    facts = {"problems": "none", "buffers": f"those with checksum {crc32(shapes.encode()):x}"}
+    try:
+        params = _model.parameters(model)
+        Weights.check_unowned(params)
+        device, transport = _placement(params, settings["transport"])
+        groups = optimizer.param_groups if optimizer is not None else []
+        specs = _model.describe(model, params, groups, settings["precision"])
+        hypers = _optimizer.hypers(optimizer)
+        if is_foreign := optimizer is not None and hypers == "[]":
+            check_layout(optimizer, settings, group.size(), device)
+    except ValueError as error:
+        # The other ranks must hear of it, or they would wait for this one.
+        with suppress(_core.RanksError):
+            World.join(group, "auto", settings["timeout"], facts | {"problems": f"'{error}'"})
+        raise
+
+    world = World.join(group, transport, settings["timeout"], facts)
     core: _core.Engine
     plan: Plan
     executor: Executor

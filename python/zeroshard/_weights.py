@@ -71,11 +71,7 @@ class Weights:
         self._publish("initialize", range(len(self.params)))
 
         _model.move_buffers(model, self._device)
-        buffers = _model.buffers(model)
-        shapes = repr([(name, list(b.shape), b.dtype) for name, b in buffers.items()]).encode()
-        if len(set(self._world.exchange(shapes, self._world.link.seconds))) > 1:
-            raise ValueError("the ranks' models have different buffers; build one model on all")
-        for buffer in buffers.values():
+        for buffer in _model.buffers(model).values():
             self._broadcast_in_place(buffer, 0)
 
     def _broadcast_in_place(self, tensor: Tensor, source: int) -> None:

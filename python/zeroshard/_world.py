@@ -1,5 +1,6 @@
 """Connects the ranks, and runs the engine's tasks on the calling thread."""
 
+import json
 import os
 import socket
 import sys
@@ -19,30 +20,48 @@ from ._link import Failure, Link
 class World:
     """One rank's connection to the others. It serves all engines with the same transport."""
 
-    _known: ClassVar[dict[tuple[dist.ProcessGroup, str], "World"]] = {}
+    # For each process group, its worlds by whether they share memory.
+    _known: ClassVar[dict[dist.ProcessGroup, dict[bool, "World"]]] = {}
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup, transport: str, seconds: float) -> "World":
-        """``transport`` is ``shm``, ``torch``, or ``auto`` for ``shm`` wherever it works."""
-        if (group, transport) not in cls._known:
-            link = Link(new_group(group, "gloo", max(seconds, 60)), max(seconds, 60))
-            shared = transport != "torch" and _on_one_machine(link)
-            if transport == "shm" and not shared:
-                raise ValueError(
-                    'zeroshard.transport is "shm", but the ranks are on several machines; '
-                    'set it to "auto"'
+    def join(
+        cls, group: dist.ProcessGroup, transport: str, seconds: float, facts: dict[str, str]
+    ) -> "World":
+        """The world for a new engine, once the ranks have found their ``facts`` to be the same.
+
+        ``transport`` is ``shm``, ``torch``, or ``auto`` for ``shm`` wherever it works.
+        """
+        worlds = cls._known.setdefault(group, {})
+        note = json.dumps([_machine(), facts | {"transport": transport}])
+        if first := next(iter(worlds.values()), None):
+            link, notes = first.link, first.share("initialize", note)
+        else:
+            # Ranks may take long to start, whatever they then allow each other for a step.
+            link = Link(new_group(group, "gloo", max(seconds, 600)), max(seconds, 600))
+            notes = [note.decode() for note in link.exchange(note.encode(), link.seconds)]
+        machines, all_facts = zip(*map(json.loads, notes), strict=True)
+        for key in all_facts[0]:
+            if other := next((r for r, f in enumerate(all_facts) if f[key] != all_facts[0][key]), 0):
+                raise _core.RanksError(
+                    f"the ranks have different {key}: rank 0 has {all_facts[0][key]}, but rank "
+                    f"{other} has {all_facts[other][key]}; pass one model and config on all ranks"
                 )
-            actual = (group, "shm" if shared else "torch")
-            if actual not in cls._known:
-                cls._known[actual] = cls(link, shared)
-            cls._known[group, transport] = cls._known[actual]
-        return cls._known[group, transport]
+        shared = transport != "torch" and len(set(machines)) == 1
+        if transport == "shm" and not shared:
+            raise ValueError(
+                'zeroshard.transport is "shm", but the ranks are on several machines; '
+                'set it to "auto"'
+            )
+        if shared not in worlds:
+            worlds[shared] = cls(link, shared)
+        return worlds[shared]
 
     def __init__(self, link: Link, shared: bool) -> None:
         self.link, self.shared = link, shared
         self.rank, self.size = link.group.rank(), link.group.size()
         self.executors: WeakValueDictionary[int, object] = WeakValueDictionary()
         self._groups: dict[str, dist.ProcessGroup] = {}
+        self._patience = link.seconds
         _core.set_threads(torch.get_num_threads())
         if shared:
             key = link.exchange(_core.World.new_key().encode(), link.seconds)[0].decode()
@@ -52,11 +71,16 @@ class World:
         if self.size > 1:
             self._report_crashes()
 
+    def share(self, call: str, text: str) -> list[str]:
+        """Gives every rank's text to every rank, once all have made ``call``."""
+        texts: list[str] = self.run(self.core.share_text(call, text))
+        return texts
+
     def group(self, device: torch.device) -> dist.ProcessGroup:
         """The group that moves tensors. Agreement has its own, so it never queues behind them."""
         if device.type not in self._groups:
             backend = dist.Backend.default_device_backend_map[device.type]
-            self._groups[device.type] = new_group(self.link.group, backend, self.link.seconds)
+            self._groups[device.type] = new_group(self.link.group, backend, self._patience)
         return self._groups[device.type]
 
     def wait(self, work: dist.Work, device: torch.device) -> None:
@@ -122,10 +146,10 @@ class World:
         sys.excepthook = hook
 
 
-def _on_one_machine(link: Link) -> bool:
-    """Whether all ranks can reach one Unix socket. Containers on one host may not."""
+def _machine() -> str:
+    """Equal on ranks that can reach one Unix socket. Containers on one host may not."""
     marks = [socket.gethostname()]
     if sys.platform == "linux":
         with open("/proc/sys/kernel/random/boot_id") as boot:
             marks += [boot.read(), os.readlink("/proc/self/ns/net")]
-    return len(set(link.exchange(" ".join(marks).encode(), link.seconds))) == 1
+    return " ".join(marks)

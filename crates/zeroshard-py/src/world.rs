@@ -80,6 +80,11 @@ impl World {
         })
     }
 
+    fn share_text(&self, py: Python<'_>, call: String, text: String) -> PyResult<Task> {
+        let world = self.world.clone();
+        Task::start(py, self.worker.as_ref(), move || world.share_text(&call, text))
+    }
+
     /// Tells the other ranks that this one gives up.
     fn abort(&self, py: Python<'_>, message: String) -> PyResult<Task> {
         let world = self.world.clone();

@@ -94,6 +94,12 @@ impl World {
         Ok(values.into_iter().sum::<f64>() / self.size as f64)
     }
 
+    /// Gives every rank's `text` to every rank, once all have made the call `name`.
+    #[doc(hidden)]
+    pub fn share_text(&self, name: &str, text: String) -> Result<Vec<String>> {
+        self.channel().together(None, name, &text)
+    }
+
     /// Tells the other ranks that this one gives up, unless it is in the middle of a call.
     #[doc(hidden)]
     pub fn abort(&self, message: &str) {
