@@ -44,7 +44,7 @@ pub struct Args {
     /// A DeepSpeed JSON config: optimizer, schedule, batch sizes, precision
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// How many optimizer steps to take [default: 600, or 20 with --model]
+    /// How many optimizer steps to take [default: 500, or 20 with --model]
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     steps: Option<u64>,
     /// Tokens in a sequence [default: 64, or 128 with --model]

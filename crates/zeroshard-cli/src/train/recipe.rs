@@ -43,7 +43,7 @@ impl Defaults {
             }
         } else {
             Self {
-                steps: 600,
+                steps: 500,
                 seq_len: 64,
                 sequences: 16,
                 sample_tokens: 240,
