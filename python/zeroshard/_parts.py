@@ -62,32 +62,6 @@ def assemble(
         raise
 
     world = World.join(group, transport, settings["timeout"], facts)
-    core: _core.Engine
-    plan: Plan
-    executor: Executor
-    weights: Weights
-    forward: Forward
-    backward: Backward
-    foreign: Foreign | None
-    hooks: list[RemovableHandle]
-
-
-def assemble(
-    model: nn.Module, optimizer: Optimizer | None, config: _core.Config, group: dist.ProcessGroup
-) -> Parts:
-    """Everything that can be refused is refused before the model is touched."""
-    settings = _config.settings(config)
-    params = _model.parameters(model)
-    Weights.check_unowned(params)
-    device, transport = _placement(params, settings["transport"])
-    groups = optimizer.param_groups if optimizer is not None else []
-    specs = _model.describe(model, params, groups, settings["precision"])
-    hypers = _optimizer.hypers(optimizer)
-    is_foreign = optimizer is not None and hypers == "[]"
-    if optimizer is not None and is_foreign:
-        check_layout(optimizer, settings, group.size(), device)
-
-    world = World.of(group, transport, settings["timeout"])
     core: _core.Engine = world.run(world.core.engine(config, specs, hypers))
     number, layout = core.plan()
     plan = Plan(layout)
