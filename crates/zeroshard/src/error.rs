@@ -16,6 +16,9 @@ pub enum Error {
     /// Gradients stay infinite or NaN, and a lower loss scale can't cure that.
     #[error("{0}")]
     NonFinite(String),
+    /// A checkpoint can't be written or read, or doesn't fit the model. The ranks can go on.
+    #[error("{0}")]
+    Checkpoint(String),
     /// The operating system refused memory, a file or a process.
     #[error("{0}")]
     System(String),

@@ -7,6 +7,8 @@ mod agreement;
 mod arrivals;
 mod channel;
 #[doc(hidden)]
+pub mod checkpoint;
+#[doc(hidden)]
 pub mod config;
 mod engine;
 mod error;
@@ -25,6 +27,7 @@ pub mod text;
 mod window;
 mod world;
 
+pub use checkpoint::{LoadOptions, SaveOptions};
 pub use config::Config;
 pub use engine::StepReport;
 pub use error::{Error, Result};

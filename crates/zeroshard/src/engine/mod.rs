@@ -2,6 +2,7 @@
 //!
 //! `pass` has forward and backward, `step` the update, and `state` reading and writing weights.
 
+mod checkpoint;
 mod pass;
 mod start;
 mod state;
@@ -61,6 +62,7 @@ pub struct Engine {
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
+    checkpoints: checkpoint::Checkpoints,
 }
 
 /// How far training has come. It is the same on every rank.
@@ -120,7 +122,7 @@ impl Engine {
         match &self.hypers {
             Hypers::Live(hypers) => hypers.clone(),
             Hypers::Scheduled(bases) => {
-                step::scheduled(self.settings(), bases, self.steps() - self.skipped_steps())
+                step::scheduled(self.settings(), bases, self.schedule_steps())
             }
         }
     }

@@ -62,6 +62,7 @@ impl Engine {
             held: vec![false; count],
             progress: Progress { steps: 0, skipped: 0, scaler, counts: vec![0; count] },
             first_skip: None,
+            checkpoints: Default::default(),
         })
     }
 

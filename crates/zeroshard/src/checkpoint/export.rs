@@ -1,0 +1,194 @@
+//! Writes a model as one plain safetensors file, in the layout that transformers opens.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use zeroshard_kernels::{Dtype, Floats};
+
+use super::disk::{self, NewFile};
+use super::extras::float_type;
+use super::shard::header;
+use super::{Checkpoint, Entry, Extras, Key, Kind, Meter, Progress, Tensor, cast, tensor_type};
+use crate::error::{Error, Result};
+
+const WEIGHTS: &str = "model.safetensors";
+
+/// The elements that are converted at a time.
+const CHUNK: usize = 1 << 20;
+
+/// Writes the model in `checkpoint` to `folder` in `dtype`, with the files that it carries, and
+/// returns the path of the weights. It holds the buffers and a few megabytes of weights at a time.
+pub fn export(
+    checkpoint: &mut Checkpoint,
+    folder: &Path,
+    dtype: Dtype,
+    progress: &Progress,
+) -> Result<PathBuf> {
+    let (buffers, carried) = (checkpoint.buffers()?, checkpoint.carried()?);
+    let Checkpoint { manifest, files } = checkpoint;
+    let absent = manifest.params.iter().filter(|param| param.dtype.is_none()).count();
+    if absent > 0 {
+        tracing::warn!("the export lacks {absent} frozen parameter(s) that were not saved");
+    }
+    let extras =
+        Extras { keys: manifest.keys.clone(), buffers, files: carried, ..Extras::default() };
+    let params = manifest.params.iter().map(|p| (&*p.name, p.dtype.map(|_| &*p.shape)));
+    let (mut file, sources) = ModelFile::create(folder, dtype, params, &extras, progress)?;
+    let mut room = Vec::new();
+    for source in sources {
+        match source {
+            Source::Buffer(buffer) => file.write_buffer(buffer)?,
+            Source::Param(param) => {
+                let param = &manifest.params[param];
+                for start in (0..param.numel()).step_by(CHUNK) {
+                    let range = start..param.numel().min(start + CHUNK);
+                    file.write(&param.name, files.read(param, Kind::Weight, range, &mut room)?)?;
+                }
+            }
+        }
+    }
+    file.finish(&extras.files)
+}
+
+/// Where one entry of a state dict comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Param(usize),
+    Buffer(&'a Tensor<'a>),
+}
+
+impl Extras<'_> {
+    /// The state dict of a model with these `params`: its keys, and where each comes from.
+    pub(crate) fn state_dict(&self, params: &[&str]) -> Result<Vec<(Key, Source<'_>)>> {
+        if let Some(name) = self.files.keys().find(|n| !disk::is_plain_name(n) || *n == WEIGHTS) {
+            return Err(Error::Usage(format!(
+                "{name:?} can't be the name of a carried file; use a plain name other than {WEIGHTS}"
+            )));
+        }
+        let params = params.iter().enumerate().map(|(index, name)| (*name, Source::Param(index)));
+        let buffers = self.buffers.iter().map(|(name, buffer)| (&**name, Source::Buffer(buffer)));
+        let all = params.chain(buffers);
+        if self.keys.is_empty() {
+            let key = |name: &str| Key { name: name.into(), target: name.into() };
+            return Ok(all.map(|(name, source)| (key(name), source)).collect());
+        }
+        let sources: HashMap<_, _> = all.collect();
+        let entry = |key: &Key| match sources.get(&*key.target) {
+            Some(source) => Ok((key.clone(), *source)),
+            None => Err(Error::Usage(format!(
+                "the state dict's entry {:?} stands for {:?}, which is neither a parameter nor a \
+                 buffer; list only those",
+                key.name, key.target
+            ))),
+        };
+        self.keys.iter().map(entry).collect()
+    }
+}
+
+/// The weights of an export, on their way to disk.
+pub(crate) struct ModelFile {
+    file: NewFile,
+    folder: PathBuf,
+    dtype: Dtype,
+    meter: Meter,
+    room: Vec<f32>,
+}
+
+impl ModelFile {
+    /// Starts the file, and returns what to write to it, in order. `params` are names and shapes;
+    /// one with no shape is left out.
+    ///
+    /// A tied weight is written under each name. transformers ties them again, and a plain module's
+    /// strict load needs them all.
+    pub fn create<'a, 'p>(
+        folder: &Path,
+        dtype: Dtype,
+        params: impl Iterator<Item = (&'p str, Option<&'p [usize]>)>,
+        extras: &'a Extras<'_>,
+        progress: &Progress,
+    ) -> Result<(Self, Vec<Source<'a>>)> {
+        let (names, shapes): (Vec<_>, Vec<_>) = params.unzip();
+        let (floats, mut entries) = (tensor_type(dtype), Vec::new());
+        for (Key { name, .. }, source) in extras.state_dict(&names)? {
+            let entry = match source {
+                Source::Param(param) => {
+                    let Some(shape) = shapes[param] else { continue };
+                    Entry { name, dtype: floats, shape: shape.to_vec() }
+                }
+                Source::Buffer(Tensor { dtype, shape, bytes }) => {
+                    let entry = Entry { name, dtype: *dtype, shape: shape.clone() };
+                    entry.check(bytes)?;
+                    Entry { dtype: float_type(*dtype).map_or(*dtype, |_| floats), ..entry }
+                }
+            };
+            entries.push((entry, source));
+        }
+        entries.sort_by_key(|(entry, _)| entry.order());
+        let (entries, sources): (Vec<_>, _) = entries.into_iter().unzip();
+        let header = header(&entries)?;
+        disk::create_folder(folder)?;
+        let mut file = NewFile::create(folder.join(WEIGHTS))?;
+        file.write(&header)?;
+        let total = entries.iter().map(Entry::bytes).sum();
+        let meter = progress.start(format!("writing {}", folder.display()), 0, total);
+        Ok((Self { file, folder: folder.to_owned(), dtype, meter, room: Vec::new() }, sources))
+    }
+
+    /// Appends the next elements of the parameter `name`.
+    pub fn write(&mut self, name: &str, values: Floats<'_>) -> Result<()> {
+        for start in (0..values.numel()).step_by(CHUNK) {
+            let chunk = values.slice(start..values.numel().min(start + CHUNK));
+            if self.dtype == Dtype::F16 {
+                check_fp16(name, cast(chunk, Dtype::F32, &mut self.room))?;
+            }
+            let bytes = cast(chunk, self.dtype, &mut self.room).bytes();
+            self.file.write(bytes)?;
+            self.meter.add(bytes.len());
+        }
+        Ok(())
+    }
+
+    pub fn write_buffer(&mut self, buffer: &Tensor<'_>) -> Result<()> {
+        let converted = buffer.to_floats(self.dtype);
+        let bytes = &converted.as_ref().unwrap_or(buffer).bytes;
+        self.meter.add(bytes.len());
+        self.file.write(bytes)
+    }
+
+    /// Writes the carried `files`, and then gives the weights their name.
+    pub fn finish(self, files: &BTreeMap<String, Cow<'_, [u8]>>) -> Result<PathBuf> {
+        for (name, bytes) in files {
+            let config = (name == "config.json").then(|| with_dtype(bytes, self.dtype)).flatten();
+            disk::write_file(self.folder.join(name), config.as_deref().unwrap_or(bytes))?;
+        }
+        self.file.finish()?;
+        disk::sync_folder(&self.folder)?;
+        Ok(self.folder.join(WEIGHTS))
+    }
+}
+
+fn check_fp16(name: &str, values: Floats<'_>) -> Result<()> {
+    let values: &[f32] = bytemuck::cast_slice(values.bytes());
+    match values.iter().find(|value| (65520.0..f32::INFINITY).contains(&value.abs())) {
+        None => Ok(()),
+        Some(value) => Err(Error::Usage(format!(
+            "{name} has the value {value}, which is infinite in fp16; choose bf16 or fp32"
+        ))),
+    }
+}
+
+/// A transformers config that names `dtype`, since `from_pretrained` casts to what it names.
+fn with_dtype(config: &[u8], dtype: Dtype) -> Option<Vec<u8>> {
+    let mut config: serde_json::Map<String, Value> = serde_json::from_slice(config).ok()?;
+    config.get("model_type")?;
+    let name = match dtype {
+        Dtype::F32 => "float32",
+        Dtype::Bf16 => "bfloat16",
+        Dtype::F16 => "float16",
+    };
+    config.insert("dtype".into(), name.into());
+    config.entry("torch_dtype").and_modify(|old| *old = name.into());
+    serde_json::to_vec_pretty(&config).ok()
+}

@@ -1,0 +1,160 @@
+//! A folder of checkpoints: the names in it, which one is newest, and deleting old ones.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::disk::{self, PARTIAL};
+use super::manifest::{MANIFEST, MOST_COUNT, Manifest};
+use crate::error::{Error, Result};
+
+/// A sub-folder that a save has written to.
+#[derive(Debug)]
+pub struct Found {
+    /// The sub-folder.
+    pub path: PathBuf,
+    /// Its manifest, or why that can't be read. `None` if no save into it has finished.
+    pub manifest: Option<Result<Manifest>>,
+    /// The highest sequence number in its file names.
+    last_begun: Option<u64>,
+}
+
+impl Found {
+    /// Its place among the saves. If nothing tells, it may be the newest.
+    fn sequence(&self) -> u64 {
+        match &self.manifest {
+            Some(Ok(manifest)) => manifest.sequence,
+            _ => self.last_begun.unwrap_or(u64::MAX),
+        }
+    }
+
+    /// Whether a load with no tag must consider it. Passing over a damaged one would quietly lose
+    /// work.
+    fn is_candidate(&self) -> bool {
+        self.manifest.as_ref().is_some_and(|read| read.as_ref().map_or(true, |read| read.latest))
+    }
+}
+
+pub(super) fn shard_name(rank: usize, sequence: u64) -> String {
+    format!("rank{rank}.save{sequence}.safetensors")
+}
+
+/// The save that a file belongs to, if it has the name of a rank's file.
+fn sequence_of(name: &str) -> Option<u64> {
+    let name = name.strip_suffix(PARTIAL).unwrap_or(name);
+    let numbers = name.strip_prefix("rank")?.strip_suffix(".safetensors")?;
+    let (rank, sequence) = numbers.split_once(".save")?;
+    let (rank, sequence) = (rank.parse().ok()?, sequence.parse().ok()?);
+    (sequence < MOST_COUNT && name == shard_name(rank, sequence)).then_some(sequence)
+}
+
+pub(super) fn tagged(folder: &Path, tag: &str) -> Result<PathBuf> {
+    if disk::is_plain_name(tag) {
+        return Ok(folder.join(tag));
+    }
+    Err(Error::Usage(format!(
+        "the tag {tag:?} is not the name of a sub-folder; use one without slashes, such as \"best\""
+    )))
+}
+
+/// The checkpoints and unfinished saves in `folder`, oldest first.
+pub fn list(folder: &Path) -> Result<Vec<Found>> {
+    let mut tags = match disk::names(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        names => names.map_err(|error| disk::unreadable(folder, error))?,
+    };
+    tags.sort();
+    let mut found = Vec::new();
+    for path in tags.iter().map(|tag| folder.join(tag)).filter(|path| path.is_dir()) {
+        let names = match disk::names(&path) {
+            Ok(names) => names,
+            Err(error)
+                if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound) =>
+            {
+                if !path.ends_with("lost+found") {
+                    tracing::warn!("{} was not searched for a checkpoint: {error}", path.display());
+                }
+                continue;
+            }
+            Err(error) => return Err(disk::unreadable(&path, error)),
+        };
+        let manifest = names.iter().any(|name| name == MANIFEST).then(|| Manifest::read(&path));
+        let last_begun = names.iter().filter_map(|name| sequence_of(name)).max();
+        if manifest.is_some() || last_begun.is_some() {
+            found.push(Found { path, manifest, last_begun });
+        }
+    }
+    found.sort_by_key(Found::sequence);
+    Ok(found)
+}
+
+pub(super) fn newest(found: &[Found]) -> Option<&Found> {
+    found.iter().rfind(|found| found.is_candidate())
+}
+
+pub(super) fn next_sequence(found: &[Found]) -> u64 {
+    let used = found.iter().flat_map(|found| [Some(found.sequence()), found.last_begun]);
+    used.flatten().filter(|&sequence| sequence < MOST_COUNT).max().unwrap_or(0) + 1
+}
+
+/// The checkpoint `tag` in `folder`. With no tag it is `folder` itself if that is a checkpoint, and
+/// otherwise the newest complete one in it, if there is any.
+pub fn find(folder: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
+    let is_checkpoint = |path: &Path| path.join(MANIFEST).symlink_metadata().is_ok();
+    let Some(tag) = tag else {
+        if is_checkpoint(folder) {
+            return Ok(Some(folder.to_owned()));
+        }
+        let found = list(folder)?;
+        let newest = newest(&found);
+        let after = newest.map_or(0, Found::sequence);
+        for unfinished in found.iter().filter(|f| f.manifest.is_none() && f.sequence() > after) {
+            tracing::warn!("{} is an unfinished save, and is ignored", unfinished.path.display());
+        }
+        return Ok(newest.map(|found| found.path.clone()));
+    };
+    let path = tagged(folder, tag)?;
+    if is_checkpoint(&path) {
+        return Ok(Some(path));
+    }
+    let remedy = match newest(&list(folder)?) {
+        Some(newest) => format!("the newest complete one is {}", newest.path.display()),
+        None => "check the folder and the tag".into(),
+    };
+    Err(Error::Checkpoint(format!(
+        "{} is not a complete checkpoint, as it has no {MANIFEST}; {remedy}",
+        path.display()
+    )))
+}
+
+/// Deletes the ranks' files in `path` whose save is `doomed`, and then `path` if it is empty.
+pub(super) fn sweep(path: &Path, doomed: impl Fn(u64) -> bool) -> Result<()> {
+    for name in disk::names(path).map_err(|error| disk::unreadable(path, error))? {
+        if sequence_of(&name).is_some_and(&doomed) || name.strip_suffix(PARTIAL) == Some(MANIFEST) {
+            disk::remove_file(&path.join(name))?;
+        }
+    }
+    disk::remove_if_empty(path);
+    Ok(())
+}
+
+/// Deletes unfinished saves from before `sequence`, and all but the `keep` newest checkpoints. It
+/// spares the one that a load would pick, links, and whatever it can't read.
+pub(super) fn prune(folder: &Path, keep: usize, sequence: u64) -> Result<()> {
+    let found = list(folder)?;
+    let latest = newest(&found).map(|found| &found.path);
+    let mut newer = 0;
+    for found in found.iter().rev().filter(|found| !found.path.is_symlink()) {
+        match &found.manifest {
+            Some(Ok(_)) if newer < keep || Some(&found.path) == latest => newer += 1,
+            Some(Ok(_)) => {
+                // The manifest goes first, so that a kill leaves no checkpoint that lacks files.
+                disk::remove_file(&found.path.join(MANIFEST))?;
+                disk::sync_folder(&found.path)?;
+                sweep(&found.path, |old| old < sequence)?;
+            }
+            Some(Err(_)) => {}
+            None => sweep(&found.path, |old| old < sequence)?,
+        }
+    }
+    Ok(())
+}

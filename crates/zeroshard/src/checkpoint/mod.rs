@@ -1,0 +1,32 @@
+//! Checkpoints on disk: their format, and writing, finding, reading and exporting them.
+//!
+//! A checkpoint is a folder with one safetensors file for each rank that saved it, and a manifest
+//! whose arrival commits it. Nothing here communicates; the engine's save and load do that.
+
+mod disk;
+mod draft;
+mod export;
+mod extras;
+mod folder;
+mod manifest;
+mod options;
+mod progress;
+mod reader;
+mod shard;
+
+pub use safetensors::Dtype as TensorType;
+
+pub(crate) use self::draft::{Background, Draft};
+pub use self::export::export;
+pub(crate) use self::export::{ModelFile, Source};
+pub use self::extras::{Expected, Extras, Key, Loaded, ParamState, Tensor, Tensors};
+pub(crate) use self::extras::{cast, tensor_type};
+pub use self::folder::{Found, find, list};
+pub(crate) use self::manifest::{Cut, VERSION};
+pub use self::manifest::{Manifest, SavedOptimizer, SavedParam};
+pub use self::options::{LoadOptions, SaveOptions};
+pub(crate) use self::progress::Meter;
+pub use self::progress::Progress;
+pub use self::reader::Checkpoint;
+pub(crate) use self::reader::Files;
+pub(crate) use self::shard::{Entry, Kind, ShardWriter};

@@ -1,0 +1,200 @@
+//! Reads any range of a checkpoint's tensors, whichever ranks wrote it.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap, hash_map};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use zeroshard_kernels::{Dtype, Floats};
+
+use super::disk::{self, damaged};
+use super::extras::bytes_in;
+use super::folder::shard_name;
+use super::manifest::{MANIFEST, Seal};
+use super::shard::{ShardReader, check_len};
+use super::{Cut, Kind, Manifest, Progress, SavedParam, Tensor, Tensors, tensor_type};
+use crate::error::{Error, Result};
+
+/// Well below the usual limit on a process's open files.
+const MOST_OPEN: usize = 128;
+
+/// An open checkpoint. Every byte is verified as it is read.
+pub struct Checkpoint {
+    /// What it holds.
+    pub manifest: Manifest,
+    pub(crate) files: Files,
+}
+
+/// The ranks' files, opened as they are needed.
+pub(crate) struct Files {
+    path: PathBuf,
+    sequence: u64,
+    seals: Vec<Seal>,
+    open: HashMap<usize, ShardReader>,
+}
+
+impl Checkpoint {
+    /// Opens the checkpoint `path`, or the newest complete one in it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let found = super::find(path, None)?.ok_or_else(|| {
+            let state =
+                if path.exists() { "holds no complete checkpoint" } else { "doesn't exist" };
+            Error::Checkpoint(format!(
+                "{} {state}; name a folder that has a {MANIFEST}, or the folder above it",
+                path.display()
+            ))
+        })?;
+        let checkpoint = Self::at(found)?;
+        checkpoint.check_lens(0, 1)?;
+        Ok(checkpoint)
+    }
+
+    pub(crate) fn at(path: PathBuf) -> Result<Self> {
+        let manifest = Manifest::read(&path)?;
+        let (sequence, seals) = (manifest.sequence, manifest.files.clone());
+        Ok(Self { manifest, files: Files { path, sequence, seals, open: HashMap::new() } })
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.files.path
+    }
+
+    /// Checks that `rank`'s share of the files are there, with their lengths.
+    pub(crate) fn check_lens(&self, rank: usize, ranks: usize) -> Result<()> {
+        let mut seals = self.files.seals.iter().enumerate().skip(rank).step_by(ranks);
+        seals
+            .try_for_each(|(file, seal)| check_len(&self.files.path_of(file), Some(seal)).map(drop))
+    }
+
+    /// Reads every byte, and checks that the files have all that the manifest lists.
+    pub fn verify(&mut self, progress: &Progress) -> Result<()> {
+        let Self { manifest, files } = self;
+        let total = manifest.files.iter().map(|seal| seal.bytes as usize).sum();
+        let mut meter = progress.start(format!("verifying {}", files.path.display()), 0, total);
+        for rank in 0..manifest.files.len() {
+            let file = files.get(rank)?;
+            file.visit(0..file.data_len(), |part| meter.add(part.len()))?;
+        }
+        for param in &manifest.params {
+            let moments = param.optimizer.iter().flat_map(|state| &state.moments);
+            for kind in [Kind::Weight].into_iter().chain(moments.map(|key| Kind::State(key))) {
+                param.cuts.iter().try_for_each(|&cut| files.locate(param, kind, cut).map(drop))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The model's buffers.
+    pub fn buffers(&mut self) -> Result<Tensors<'static>> {
+        self.files.tensors(0, Kind::Buffer)
+    }
+
+    /// The files that it carries, by name.
+    pub fn carried(&mut self) -> Result<BTreeMap<String, Cow<'static, [u8]>>> {
+        let files = self.files.tensors(0, Kind::File)?;
+        if let Some(name) = files.keys().find(|name| !disk::is_plain_name(name)) {
+            let how = format!("is malformed: it carries a file with the path {name:?}");
+            return Err(damaged(&self.files.path_of(0), how));
+        }
+        Ok(files.into_iter().map(|(name, tensor)| (name, tensor.bytes)).collect())
+    }
+}
+
+impl SavedParam {
+    pub(crate) fn dtype_of(&self, kind: Kind<'_>) -> Dtype {
+        self.dtype.filter(|_| matches!(kind, Kind::Weight)).unwrap_or(Dtype::F32)
+    }
+}
+
+impl Files {
+    fn path_of(&self, rank: usize) -> PathBuf {
+        self.path.join(shard_name(rank, self.sequence))
+    }
+
+    fn get(&mut self, rank: usize) -> Result<&mut ShardReader> {
+        if self.open.len() >= MOST_OPEN && !self.open.contains_key(&rank) {
+            self.open.clear();
+        }
+        let path = self.path_of(rank);
+        Ok(match self.open.entry(rank) {
+            hash_map::Entry::Occupied(open) => open.into_mut(),
+            hash_map::Entry::Vacant(room) => {
+                room.insert(ShardReader::open(path, Some(&self.seals[rank]))?)
+            }
+        })
+    }
+
+    /// The file that has one `cut` of a parameter, and where in it the cut starts.
+    fn locate(
+        &mut self,
+        param: &SavedParam,
+        kind: Kind<'_>,
+        Cut(rank, start, end): Cut,
+    ) -> Result<(&mut ShardReader, usize)> {
+        let (file, name) = (self.get(rank)?, kind.name(&param.name));
+        let dtype = tensor_type(param.dtype_of(kind));
+        let info = file.tensors.info(&name);
+        match info.filter(|info| info.dtype == dtype && info.shape == [end - start]) {
+            Some(info) => {
+                let start = info.data_offsets.0;
+                Ok((file, start))
+            }
+            None => Err(lacks(file, &name)),
+        }
+    }
+
+    /// Verifies the elements in `range` of a weight or moment, and hands them to `take` in parts.
+    pub fn visit(
+        &mut self,
+        param: &SavedParam,
+        kind: Kind<'_>,
+        range: Range<usize>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let size = param.dtype_of(kind).size();
+        for (cut, part) in param.overlaps(range) {
+            let (file, start) = self.locate(param, kind, cut)?;
+            file.visit(start + part.start * size..start + part.end * size, &mut take)?;
+        }
+        Ok(())
+    }
+
+    /// The elements in `range` of a weight or moment, read into `room`.
+    pub fn read<'a>(
+        &mut self,
+        param: &SavedParam,
+        kind: Kind<'_>,
+        range: Range<usize>,
+        room: &'a mut Vec<f32>,
+    ) -> Result<Floats<'a>> {
+        let dtype = param.dtype_of(kind);
+        let (bytes, mut at) = (bytes_in(room, range.len() * dtype.size()), 0);
+        self.visit(param, kind, range, |part| {
+            bytes[at..][..part.len()].copy_from_slice(part);
+            at += part.len();
+        })?;
+        Ok(Floats::new(dtype, bytes))
+    }
+
+    /// The whole tensor `name` of `rank`'s file.
+    pub fn tensor(&mut self, rank: usize, name: &str) -> Result<Tensor<'static>> {
+        let file = self.get(rank)?;
+        let info = file.tensors.info(name).cloned().ok_or_else(|| lacks(file, name))?;
+        let (start, end) = info.data_offsets;
+        let mut bytes = Vec::with_capacity(end - start);
+        file.visit(start..end, |part| bytes.extend_from_slice(part))?;
+        Ok(Tensor { dtype: info.dtype, shape: info.shape, bytes: bytes.into() })
+    }
+
+    /// All tensors of one `kind` in `rank`'s file.
+    pub fn tensors(&mut self, rank: usize, kind: Kind<'_>) -> Result<Tensors<'static>> {
+        let (names, prefix) = (self.get(rank)?.tensors.offset_keys(), kind.name(""));
+        let names = names.iter().filter_map(|full| Some((full.strip_prefix(&prefix)?, full)));
+        names.map(|(name, full)| Ok((name.to_owned(), self.tensor(rank, full)?))).collect()
+    }
+}
+
+fn lacks(file: &ShardReader, name: &str) -> Error {
+    damaged(&file.path, format!("is malformed: it lacks {name:?} as the manifest describes it"))
+}

@@ -1,0 +1,191 @@
+//! Works out the manifest of a save: what is stored, in which format, and who writes what.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use zeroshard_kernels::Dtype;
+
+use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, VERSION};
+use crate::config::LossScale;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+
+/// What one rank has of a parameter's state, under an optimizer without kernels.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Outline {
+    param: usize,
+    pieces: Vec<String>,
+    tensors: Vec<String>,
+    /// As JSON text, since messages between ranks don't describe their own types.
+    scalars: Vec<(String, String)>,
+}
+
+impl Engine {
+    pub(super) fn outline(&self, extras: &Extras<'_>) -> Result<Vec<Outline>> {
+        let mut outlines = Vec::new();
+        for (&param, state) in &extras.states {
+            let Some(spec) = self.layout.params.get(param).filter(|_| extras.optimizer.is_some())
+            else {
+                return Err(Error::Usage(format!(
+                    "there is optimizer state for parameter {param}, but no such parameter or no \
+                     name for the optimizer; pass the state of this engine's optimizer"
+                )));
+            };
+            let piece = self.layout.piece(param, self.world.rank());
+            let lens = [piece.range.len(), piece.padded_len];
+            if let Some((key, values)) = state.pieces.iter().find(|(_, v)| !lens.contains(&v.len()))
+            {
+                return Err(Error::Usage(format!(
+                    "the optimizer's {key} of {} has {} elements, but this rank owns {}; state that \
+                     is not cut like the weight must be passed whole",
+                    spec.name,
+                    values.len(),
+                    lens[0]
+                )));
+            }
+            outlines.push(Outline {
+                param,
+                pieces: state.pieces.keys().cloned().collect(),
+                tensors: state.tensors.keys().cloned().collect(),
+                scalars: state.scalars.iter().map(|(k, v)| (k.clone(), v.to_string())).collect(),
+            });
+        }
+        Ok(outlines)
+    }
+
+    /// The manifest, still without files. Its parameters are the same on every rank.
+    pub(super) fn manifest(
+        &self,
+        extras: &Extras<'_>,
+        outlines: &[Vec<Outline>],
+        exclude_frozen: bool,
+    ) -> Result<Manifest> {
+        let (layout, counts, hypers) = (&self.layout, &self.progress.counts, self.hypers());
+        let has_masters: Vec<bool> = (layout.buckets.iter())
+            .map(|bucket| !bucket.frozen || bucket.params.iter().any(|&param| counts[param] > 0))
+            .collect();
+        let is_saved = |param: usize| !(exclude_frozen && self.is_untouched(param));
+        let mut outlines_of = BTreeMap::<usize, Vec<_>>::new();
+        for (rank, outlines) in outlines.iter().enumerate() {
+            outlines.iter().for_each(|o| outlines_of.entry(o.param).or_default().push((rank, o)));
+        }
+        let mut params = Vec::new();
+        for ((index, param), cuts) in layout.params.iter().enumerate().zip(cuts(layout, is_saved)) {
+            let dtype =
+                if has_masters[layout.places[index].bucket] { Dtype::F32 } else { param.dtype };
+            let optimizer = match (&extras.optimizer, outlines_of.get(&index)) {
+                _ if !is_saved(index) => None,
+                (Some(name), Some(outlines)) => Some(merge(name, &param.name, &cuts, outlines)?),
+                (Some(_), None) => None,
+                (None, _) => (param.group.filter(|_| counts[index] > 0))
+                    .and_then(|group| hypers.get(group))
+                    .map(|hyper| SavedOptimizer {
+                        name: hyper.rule.name().into(),
+                        built_in: true,
+                        moments: hyper.rule.moments().iter().map(|&key| key.into()).collect(),
+                        ..SavedOptimizer::default()
+                    }),
+            };
+            params.push(SavedParam {
+                name: param.name.clone(),
+                shape: param.shape.clone(),
+                dtype: is_saved(index).then_some(dtype),
+                cuts,
+                updates: counts[index],
+                optimizer,
+            });
+        }
+        let settings = self.settings();
+        let mut manifest = Manifest {
+            version: VERSION,
+            sequence: 0,
+            latest: true,
+            stage: settings.stage,
+            precision: settings.precision,
+            steps: self.steps(),
+            skipped_steps: self.skipped_steps(),
+            schedule_steps: self.schedule_steps(),
+            dynamic_scale: matches!(settings.loss_scale, LossScale::Dynamic { .. }),
+            scaler: self.progress.scaler.clone(),
+            params,
+            keys: Vec::new(),
+            values: BTreeMap::new(),
+            files: Vec::new(),
+        };
+        if self.world.rank() == 0 {
+            let names: Vec<&str> = layout.params.iter().map(|param| &*param.name).collect();
+            manifest.keys = extras.state_dict(&names)?.into_iter().map(|(key, _)| key).collect();
+            manifest.values = extras.values.clone();
+            // What can't be stored is refused now, not after the files are written.
+            manifest.encode()?;
+        }
+        Ok(manifest)
+    }
+
+    /// Whether `param` is not trained and never was.
+    pub(super) fn is_untouched(&self, param: usize) -> bool {
+        let spec = &self.layout.params[param];
+        (spec.frozen || spec.group.is_none()) && self.progress.counts[param] == 0
+    }
+}
+
+/// Who writes which elements of each parameter. Owners write their pieces, and what every rank owns
+/// is laid end to end and cut evenly.
+fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
+    let numel = |param: usize| if is_saved(param) { layout.params[param].numel() } else { 0 };
+    let is_copied = |param: &usize| layout.bucket_of(*param).cut.is_none();
+    let params = 0..layout.params.len();
+    let share = params.clone().filter(is_copied).map(numel).sum::<usize>().div_ceil(layout.ranks);
+    let mut before = 0;
+    let cuts_of = |param: usize| {
+        let border = |rank: usize| (rank * share).saturating_sub(before).min(numel(param));
+        let cut = |rank: usize| {
+            let range = match is_copied(&param) || !is_saved(param) {
+                true => border(rank)..border(rank + 1),
+                false => layout.piece(param, rank).range,
+            };
+            (!range.is_empty()).then_some(Cut(rank, range.start, range.end))
+        };
+        let cuts = (0..layout.ranks).filter_map(cut).collect();
+        before += if is_copied(&param) { numel(param) } else { 0 };
+        cuts
+    };
+    params.map(cuts_of).collect()
+}
+
+/// One parameter's state, from the ranks' outlines of it.
+fn merge(
+    optimizer: &str,
+    param: &str,
+    cuts: &[Cut],
+    outlines: &[(usize, &Outline)],
+) -> Result<SavedOptimizer> {
+    let pieces = |&Cut(rank, ..): &Cut| {
+        let own = outlines.binary_search_by_key(&rank, |(rank, _)| *rank);
+        own.map_or(&[][..], |own| &outlines[own].1.pieces)
+    };
+    let moments = cuts.first().map_or(&outlines[0].1.pieces[..], pieces);
+    if let Some(other) = cuts.iter().find(|cut| pieces(cut) != moments) {
+        return Err(Error::Usage(format!(
+            "for {param}, the optimizer has {moments:?} on rank {}, but {:?} on rank {}; step it \
+             alike on every rank",
+            cuts[0].0,
+            pieces(other),
+            other.0
+        )));
+    }
+    let mut saved =
+        SavedOptimizer { name: optimizer.into(), moments: moments.to_vec(), ..Default::default() };
+    for (rank, outline) in outlines.iter().rev() {
+        saved.tensors.extend(outline.tensors.iter().map(|key| (key.clone(), *rank)));
+        for (key, text) in &outline.scalars {
+            let value: Value = serde_json::from_str(text).map_err(|cause| {
+                Error::Usage(format!("the {key} of {param} can't be stored ({cause}); simplify it"))
+            })?;
+            saved.scalars.insert(key.clone(), value);
+        }
+    }
+    Ok(saved)
+}

@@ -1,0 +1,247 @@
+//! Loading: each rank verifies its share, and once all have, reads it again into the engine.
+//!
+//! Reading twice is what lets a damaged checkpoint change nothing without a copy of the state.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::fit::Fit;
+use crate::checkpoint::{
+    Checkpoint, Expected, Extras, Files, Kind, LoadOptions, Loaded, Manifest, Meter, ParamState,
+    SavedParam, find,
+};
+use crate::config::LossScale;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::executor::Slot;
+use crate::scaler::Scaler;
+
+const LOAD: &str = "load_checkpoint";
+
+/// One of this rank's pieces to overwrite.
+struct Fill<'a> {
+    param: usize,
+    slot: Slot,
+    /// With zeros, if there is nothing to read.
+    from: Option<(&'a SavedParam, Kind<'a>)>,
+}
+
+impl Engine {
+    /// Loads a checkpoint from `folder`, or returns `None` if no tag is given and it has none. Every
+    /// rank must call it. Gradients that have begun to accumulate are dropped.
+    ///
+    /// It first waits for a save in the background. If that failed, nothing is loaded.
+    pub fn load_checkpoint(
+        &mut self,
+        folder: &Path,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Result<Option<Loaded>> {
+        self.check_same_options(LOAD, options.describe())?;
+        self.wait_for_checkpoint()?;
+        let found = self.on_rank_0(LOAD, || {
+            let path = find(folder, options.tag.as_deref())?;
+            Ok(path.map(|path| path.strip_prefix(folder).unwrap_or(&path).to_owned()))
+        })?;
+        let Some(tag) = found else { return Ok(None) };
+        let path = if tag == Path::new("") { folder.to_owned() } else { folder.join(tag) };
+        let opened = Checkpoint::at(path.clone()).and_then(|mut checkpoint| {
+            checkpoint.check_lens(self.world.rank(), self.world.size())?;
+            Ok((checkpoint.buffers()?, checkpoint.carried()?, checkpoint))
+        });
+        let (buffers, carried, Checkpoint { manifest, mut files }) =
+            self.all_succeed(LOAD, opened)?;
+        if self.pool(LOAD, Ok(manifest.files.clone()))?.iter().any(|seen| *seen != manifest.files) {
+            return Err(Error::Checkpoint(format!(
+                "the ranks see different checkpoints at {}; give every rank the same folder, on a \
+                 shared file system",
+                path.display()
+            )));
+        }
+        let fit =
+            self.all_succeed(LOAD, self.fit(&path, &manifest, &buffers, options, expected))?;
+
+        let fills = self.fills(&fit, options, expected);
+        let total = 2 * fills.iter().map(|fill| self.bytes_of(fill)).sum::<usize>();
+        let task = format!("loading {}", path.display());
+        let mut meter = options.progress.start(task, self.world.rank(), total);
+        let verified = (self.verify(&mut files, &fills, &mut meter))
+            .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected));
+        let extras = self.all_succeed(LOAD, verified)?;
+
+        let filled = self.restore_counts(&fit, options, expected);
+        let filled = filled.and_then(|()| self.fill(&mut files, &fills, &mut meter));
+        let filled = filled.and_then(|()| self.drop_window());
+        let filled = self.all_succeed(LOAD, filled);
+        self.publish(LOAD, &Vec::from_iter(0..self.layout.params.len()))?;
+        filled.map_err(|cause| {
+            Error::Checkpoint(format!(
+                "the engine is partly overwritten and must load again: {cause}"
+            ))
+        })?;
+        self.restore_progress(&manifest, options);
+
+        let Fit { buffers, missing, unexpected, .. } = fit;
+        let Manifest { keys, values, files: seals, .. } = manifest;
+        let extras = Extras { keys, buffers, values, files: carried, ..extras };
+        Ok(Some(Loaded { path, ranks: seals.len(), extras, missing, unexpected }))
+    }
+
+    fn fills<'a>(
+        &self,
+        fit: &Fit<'a>,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Vec<Fill<'a>> {
+        let weight =
+            |&(param, saved)| Fill { param, slot: Slot::Weight, from: Some((saved, Kind::Weight)) };
+        let mut fills: Vec<_> = fit.params.iter().map(weight).collect();
+        let hypers = self.hypers();
+        let built_in = options.loads_optimizer() && expected.optimizer.is_none();
+        for &(param, saved) in fit.params.iter().filter(|_| built_in) {
+            let hyper = self.layout.params[param].group.and_then(|group| hypers.get(group));
+            for (index, key) in hyper.iter().flat_map(|hyper| hyper.rule.moments()).enumerate() {
+                let from = saved.optimizer.as_ref().map(|_| (saved, Kind::State(key)));
+                // Moments that were never updated are zero already, and may have no memory yet.
+                if from.is_some() || self.progress.counts[param] > 0 {
+                    fills.push(Fill { param, slot: Slot::Moment(index), from });
+                }
+            }
+        }
+        fills
+    }
+
+    fn own_range(&self, param: usize) -> std::ops::Range<usize> {
+        self.layout.piece(param, self.world.rank()).range
+    }
+
+    fn bytes_of(&self, fill: &Fill<'_>) -> usize {
+        let size = fill.from.map_or(0, |(saved, kind)| saved.dtype_of(kind).size());
+        size * self.own_range(fill.param).len()
+    }
+
+    fn verify(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
+        for fill in fills {
+            if let Some((saved, kind)) = fill.from {
+                files
+                    .visit(saved, kind, self.own_range(fill.param), |part| meter.add(part.len()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
+        let mut room = Vec::new();
+        for fill in fills {
+            let range = self.own_range(fill.param);
+            let piece = match fill.from {
+                Some((saved, kind)) => files.read(saved, kind, range, &mut room)?,
+                None => {
+                    room.clear();
+                    room.resize(range.len(), 0.0);
+                    room.as_slice().into()
+                }
+            };
+            self.channel().member(self.id).executor.write(fill.param, fill.slot, piece)?;
+            meter.add(self.bytes_of(fill));
+        }
+        Ok(())
+    }
+
+    /// The front end's tensors, and the state of an optimizer without kernels.
+    fn read_extras(
+        &self,
+        files: &mut Files,
+        manifest: &Manifest,
+        fit: &Fit<'_>,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Result<Extras<'static>> {
+        let mut extras = Extras { shared: files.tensors(0, Kind::Shared)?, ..Extras::default() };
+        if manifest.files.len() == self.world.size() {
+            extras.per_rank = files.tensors(self.world.rank(), Kind::PerRank)?;
+        }
+        extras.optimizer = expected.optimizer.clone().filter(|_| options.loads_optimizer());
+        for &(param, saved) in fit.params.iter().filter(|_| extras.optimizer.is_some()) {
+            let piece = self.layout.piece(param, self.world.rank());
+            let owns = piece.padded_len > 0 || saved.numel() == 0;
+            let trained = self.layout.params[param].group.is_some();
+            let Some(optimizer) = saved.optimizer.as_ref().filter(|_| owns && trained) else {
+                continue;
+            };
+            let mut state = ParamState { scalars: optimizer.scalars.clone(), ..Default::default() };
+            for key in &optimizer.moments {
+                let mut values = Vec::new();
+                files.read(saved, Kind::State(key), piece.range.clone(), &mut values)?;
+                state.pieces.insert(key.clone(), values.into());
+            }
+            for (key, &rank) in &optimizer.tensors {
+                let tensor = files.tensor(rank, &Kind::State(key).name(&saved.name))?;
+                state.tensors.insert(key.clone(), tensor);
+            }
+            extras.states.insert(param, state);
+        }
+        Ok(extras)
+    }
+
+    /// Sets the parameters' update counts, and gives a master to those that were unfrozen.
+    fn restore_counts(
+        &mut self,
+        fit: &Fit<'_>,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Result<()> {
+        let has_optimizer = expected.optimizer.is_some() || !self.hypers().is_empty();
+        let mut buckets = BTreeSet::new();
+        for &(param, saved) in &fit.params {
+            if !has_optimizer || self.layout.params[param].group.is_none() {
+                continue;
+            }
+            if options.loads_optimizer() {
+                self.progress.counts[param] = saved.updates;
+            }
+            if saved.updates > 0 || saved.optimizer.is_some() {
+                buckets.insert(self.layout.places[param].bucket);
+            }
+        }
+        let mut channel = self.channel();
+        let executor = &mut channel.member(self.id).executor;
+        Ok(buckets.into_iter().try_for_each(|bucket| executor.activate(bucket))?)
+    }
+
+    /// Forgets the gradients of the weights that were replaced.
+    fn drop_window(&mut self) -> Result<()> {
+        let begun = self.is_mid_window();
+        self.window.reset();
+        self.held.fill(false);
+        let mut channel = self.channel();
+        let member = channel.member(self.id);
+        if !member.ledger.close().is_empty() || begun {
+            member.executor.measure(&[])?;
+        }
+        Ok(())
+    }
+
+    fn restore_progress(&mut self, manifest: &Manifest, options: &LoadOptions) {
+        if options.module_only {
+            return;
+        }
+        let schedule =
+            if options.schedule { manifest.schedule_steps } else { self.schedule_steps() };
+        (self.progress.steps, self.progress.skipped) = (manifest.steps, manifest.skipped_steps);
+        self.checkpoints.schedule_lead =
+            schedule as i64 - (manifest.steps - manifest.skipped_steps) as i64;
+        self.first_skip = None;
+        if options.optimizer {
+            let policy = self.settings().loss_scale;
+            // A fixed scale is the config's to set, and says nothing about a dynamic one.
+            self.progress.scaler = match policy {
+                LossScale::Dynamic { .. } if manifest.dynamic_scale => manifest.scaler.clone(),
+                LossScale::Static(scale) if scale == manifest.scaler.scale => {
+                    manifest.scaler.clone()
+                }
+                _ => Scaler::new(policy),
+            };
+        }
+    }
+}
