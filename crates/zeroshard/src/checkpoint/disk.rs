@@ -10,6 +10,8 @@ use crate::error::{Error, Result};
 pub const PARTIAL: &str = ".partial";
 
 fn attempt<T>(action: &str, path: &Path, run: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    #[cfg(test)]
+    let run = || super::faults::next(action, path).and_then(|()| run());
     run().map_err(|error| {
         let remedy = match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space",

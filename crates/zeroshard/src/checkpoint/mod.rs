@@ -7,6 +7,8 @@ mod disk;
 mod draft;
 mod export;
 mod extras;
+#[cfg(test)]
+mod faults;
 mod folder;
 mod manifest;
 mod options;

@@ -78,7 +78,8 @@ impl Engine {
             let optimizer = match (&extras.optimizer, outlines_of.get(&index)) {
                 _ if !is_saved(index) => None,
                 (Some(name), Some(outlines)) => Some(merge(name, &param.name, &cuts, outlines)?),
-                (Some(_), None) => None,
+                (Some(name), None) => (counts[index] > 0)
+                    .then(|| SavedOptimizer { name: name.clone(), ..SavedOptimizer::default() }),
                 (None, _) => (param.group.filter(|_| counts[index] > 0))
                     .and_then(|group| hypers.get(group))
                     .map(|hyper| SavedOptimizer {
@@ -131,16 +132,18 @@ impl Engine {
     }
 }
 
-/// Who writes which elements of each parameter. Owners write their pieces, and what every rank owns
-/// is laid end to end and cut evenly.
+/// Who writes which elements of each parameter. Owners write their pieces. What every rank owns is
+/// laid end to end and cut evenly, with frozen parameters apart because they have no moments.
 fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
     let numel = |param: usize| if is_saved(param) { layout.params[param].numel() } else { 0 };
     let is_copied = |param: &usize| layout.bucket_of(*param).cut.is_none();
+    let row = |param: usize| usize::from(layout.params[param].frozen);
     let params = 0..layout.params.len();
-    let share = params.clone().filter(is_copied).map(numel).sum::<usize>().div_ceil(layout.ranks);
-    let mut before = 0;
+    let (mut totals, mut before) = ([0_usize; 2], [0; 2]);
+    params.clone().filter(is_copied).for_each(|param| totals[row(param)] += numel(param));
     let cuts_of = |param: usize| {
-        let border = |rank: usize| (rank * share).saturating_sub(before).min(numel(param));
+        let (share, start) = (totals[row(param)].div_ceil(layout.ranks), before[row(param)]);
+        let border = |rank: usize| (rank * share).saturating_sub(start).min(numel(param));
         let cut = |rank: usize| {
             let range = match is_copied(&param) || !is_saved(param) {
                 true => border(rank)..border(rank + 1),
@@ -149,7 +152,7 @@ fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
             (!range.is_empty()).then_some(Cut(rank, range.start, range.end))
         };
         let cuts = (0..layout.ranks).filter_map(cut).collect();
-        before += if is_copied(&param) { numel(param) } else { 0 };
+        before[row(param)] += if is_copied(&param) { numel(param) } else { 0 };
         cuts
     };
     params.map(cuts_of).collect()

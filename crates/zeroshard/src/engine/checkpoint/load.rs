@@ -179,7 +179,7 @@ impl Engine {
                 let tensor = files.tensor(rank, &Kind::State(key).name(&saved.name))?;
                 state.tensors.insert(key.clone(), tensor);
             }
-            extras.states.insert(param, state);
+            extras.states.extend((state != ParamState::default()).then_some((param, state)));
         }
         Ok(extras)
     }
