@@ -22,7 +22,9 @@ pub struct Engine<M> {
     pub(crate) template: M,
     pub(crate) entries: Vec<Entry>,
     /// The forward passes since the last step.
-    tape: Tape,
+    pub(crate) tape: Tape,
+    /// What Burn's generator was seeded with at the last step, save or load.
+    pub(crate) seed: Option<u64>,
 }
 
 impl<M: Module> Engine<M> {
@@ -37,7 +39,7 @@ impl<M: Module> Engine<M> {
     }
 
     pub(crate) fn from_parts(shared: Arc<Shared>, template: M, entries: Vec<Entry>) -> Self {
-        Self { shared, template, entries, tape: Tape::default() }
+        Self { shared, template, entries, tape: Tape::default(), seed: None }
     }
 
     /// Runs a training forward pass, and returns what `run` returns.
@@ -135,6 +137,9 @@ impl<M: Module> Engine<M> {
         drop(core);
         if report.as_ref().is_some_and(|report| report.skipped.is_none()) {
             self.shared.refresh()?;
+        }
+        if report.is_some() {
+            self.mark_random_state();
         }
         Ok(report)
     }

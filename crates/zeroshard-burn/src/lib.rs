@@ -37,12 +37,14 @@
 //!
 //! - Weights and running statistics are cast to the config's precision. Cast inputs yourself.
 //! - Running statistics start as rank 0's and are then each rank's own.
+//! - Each step reseeds Burn's generator from itself, so that a checkpoint can hold its state.
 //! - Updates run on the host. Only Burn's Flex back end is tested.
 //! - Quantized parameters are refused.
 
 mod backward;
 mod block;
 mod builder;
+mod checkpoint;
 mod engine;
 mod state;
 mod survey;
@@ -50,5 +52,8 @@ mod weights;
 
 pub use block::{Activation, Inputs, Pass};
 pub use builder::{Builder, Group};
+pub use checkpoint::Restored;
 pub use engine::Engine;
-pub use zeroshard::{Config, Error, MemoryReport, Result, StepReport, World};
+pub use zeroshard::{
+    Config, Error, LoadOptions, MemoryReport, Result, SaveOptions, StepReport, World,
+};

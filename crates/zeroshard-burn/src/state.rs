@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::survey::{Each, map};
 
 /// Values by id: taken from a module's tensors that it lacks, given to those that it has.
-struct Swap(HashMap<ParamId, TensorData>);
+pub(crate) struct Swap(pub HashMap<ParamId, TensorData>);
 
 impl Each for Swap {
     fn each<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {

@@ -103,7 +103,7 @@ fn gpt2(world: &World) -> Result<Engine> {
     let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };
     let (params, hypers) = (lens.enumerate().map(param).collect(), Hypers::Scheduled(vec![hyper]));
     let mut engine = Engine::new(world, &config, Model { params, hypers, views: false })?;
-    engine.begin_backward(Weight::Plain)?;
+    engine.begin_backward(Weight::Plain, engine.loss_scale())?;
     for (param, spec) in engine.layout().clone().params.iter().enumerate() {
         let values: Vec<f32> = (0..spec.numel()).map(|at| (at % 251) as f32).collect();
         engine.reduce(&[Gradient { param, values: Some(values[..].into()) }])?;

@@ -1,6 +1,7 @@
 //! Sharded training against Burn's own unsharded training, with ranks as threads.
 
 mod blocks;
+mod checkpoint;
 mod divergence;
 mod harness;
 mod models;

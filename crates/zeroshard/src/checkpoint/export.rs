@@ -20,6 +20,8 @@ const CHUNK: usize = 1 << 20;
 
 /// Writes the model in `checkpoint` to `folder` in `dtype`, with the files that it carries, and
 /// returns the path of the weights. It holds the buffers and a few megabytes of weights at a time.
+///
+/// Frozen parameters that the save left out are absent.
 pub fn export(
     checkpoint: &mut Checkpoint,
     folder: &Path,
@@ -28,10 +30,6 @@ pub fn export(
 ) -> Result<PathBuf> {
     let (buffers, carried) = (checkpoint.buffers()?, checkpoint.carried()?);
     let Checkpoint { manifest, files } = checkpoint;
-    let absent = manifest.params.iter().filter(|param| param.dtype.is_none()).count();
-    if absent > 0 {
-        tracing::warn!("the export lacks {absent} frozen parameter(s) that were not saved");
-    }
     let extras =
         Extras { keys: manifest.keys.clone(), buffers, files: carried, ..Extras::default() };
     let params = manifest.params.iter().map(|p| (&*p.name, p.dtype.map(|_| &*p.shape)));

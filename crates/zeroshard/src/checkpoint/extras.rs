@@ -55,7 +55,8 @@ pub struct Extras<'a> {
     pub buffers: Tensors<'a>,
     /// Other tensors.
     pub shared: Tensors<'a>,
-    /// This rank's own tensors. A load returns them only at the world size that saved them.
+    /// This rank's own tensors. A load returns them only at the world size that saved them, and
+    /// not if it is of the module only.
     pub per_rank: Tensors<'a>,
     /// Plain values.
     pub values: BTreeMap<String, Value>,

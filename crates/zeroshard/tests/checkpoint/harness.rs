@@ -104,7 +104,7 @@ pub fn backward(engine: &mut Engine, trains: impl Fn(&Param) -> bool) {
         let bytes = &bytemuck::cast_slice(narrow)[..narrow.len() * dtype.size()];
         Gradient { param: *index, values: Some(Floats::new(dtype, bytes)) }
     });
-    engine.begin_backward(Weight::Plain).unwrap();
+    engine.begin_backward(Weight::Plain, engine.loss_scale()).unwrap();
     engine.reduce(&gradients.collect::<Vec<_>>()).unwrap();
     engine.end_backward().unwrap();
 }

@@ -158,7 +158,7 @@ impl Engine {
         expected: &Expected,
     ) -> Result<Extras<'static>> {
         let mut extras = Extras { shared: files.tensors(0, Kind::Shared)?, ..Extras::default() };
-        if manifest.files.len() == self.world.size() {
+        if manifest.files.len() == self.world.size() && !options.module_only {
             extras.per_rank = files.tensors(self.world.rank(), Kind::PerRank)?;
         }
         extras.optimizer = expected.optimizer.clone().filter(|_| options.loads_optimizer());
