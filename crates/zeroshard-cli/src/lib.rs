@@ -1,5 +1,8 @@
 //! The `zeroshard` command line. It is a library so that the Python wheel can carry it too.
 
+mod bar;
+mod export;
+mod inspect;
 #[cfg(feature = "train")]
 mod llama;
 #[cfg(feature = "train")]
@@ -9,6 +12,7 @@ mod train;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
@@ -37,6 +41,13 @@ enum Command {
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// List what a checkpoint holds, and verify every checksum
+    Inspect {
+        /// A checkpoint, or a folder of them
+        checkpoint: PathBuf,
+    },
+    /// Write a checkpoint's model as plain safetensors, in Hugging Face's layout
+    Export(export::Args),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns the exit code.
@@ -57,6 +68,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Train(args) => train::run(&args),
         #[cfg(feature = "train")]
         Command::TrainRank { descriptor } => train::run_rank(descriptor),
+        Command::Inspect { checkpoint } => inspect::run(&checkpoint),
+        Command::Export(args) => export::run(&args).map(|()| 0),
         Command::Launch { ranks, command } => {
             Ok(zeroshard::launch::launch(ranks, &command[0], &command[1..])?)
         }
@@ -74,6 +87,11 @@ fn print_usage(error: &clap::Error) -> u8 {
     let parts = parts.filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
     print_error(&parts.chain(["see --help"]).collect::<Vec<_>>().join("; "));
     BAD_USAGE
+}
+
+/// Prints a result. A closed pipe is no error.
+fn say(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
 }
 
 /// Writes one line at once, so that ranks can't interleave theirs.

@@ -8,6 +8,7 @@ use hf_hub::{HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::config::LlamaConfig;
+use super::files::OPTIONAL;
 use super::weights::{INDEX, SINGLE, shard_names};
 
 pub const CONFIG: &str = "config.json";
@@ -59,6 +60,8 @@ fn download(name: &str) -> Result<PathBuf> {
     // An unsupported model is refused before its weights are downloaded.
     LlamaConfig::from_file(&config)?;
     require(TOKENIZER)?;
+    // These only pass through to the fine-tuned model, and most models lack some.
+    OPTIONAL.into_iter().for_each(|file| drop(fetch(file)));
     if let Err(error) = fetch(SINGLE) {
         // The cache may know a sharded model's index without knowing that the single file is absent.
         let index = fetch(INDEX).map_err(|_| explain(name, SINGLE, error))?;

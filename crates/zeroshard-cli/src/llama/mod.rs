@@ -2,6 +2,7 @@
 
 mod attention;
 mod config;
+pub mod files;
 pub mod hub;
 mod json;
 mod layer;

@@ -11,6 +11,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+use zeroshard::checkpoint;
 
 use super::metrics::Metrics;
 
@@ -21,9 +22,15 @@ const PLAIN_INTERVAL: Duration = Duration::from_secs(30);
 /// The process's one bar, hidden until training starts. Warnings are printed around it.
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
-/// Prints a result. A closed pipe does not stop the training.
-pub fn say(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+/// Shows a save in the training bar.
+pub fn saving() -> checkpoint::Progress {
+    checkpoint::Progress::new(|done, total| {
+        BAR.set_prefix(if done < total {
+            format!("saving {}%  ", 100 * done / total)
+        } else {
+            String::new()
+        });
+    })
 }
 
 /// Prints the warnings that zeroshard's crates log.
@@ -71,14 +78,17 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(steps: u64) -> Self {
+    pub fn new(done: u64, steps: u64) -> Self {
         if std::io::stderr().is_terminal() {
-            let style =
-                ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}  {eta:>3} left");
+            let style = ProgressStyle::with_template(
+                "step {pos}/{len} {wide_bar} {prefix}{msg}  {eta:>3} left",
+            );
             BAR.set_style(style.expect("the template is valid"));
             BAR.set_length(steps);
             BAR.set_draw_target(ProgressDrawTarget::stderr());
             BAR.reset();
+            BAR.set_position(done);
+            BAR.reset_eta();
         }
         Self { steps, last_line: Instant::now() }
     }

@@ -6,12 +6,15 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 use zeroshard::frontend::comm::MAX_RANKS;
 
 use super::batches::Batches;
 use super::metrics::MetricsFile;
 use super::recipe::{Defaults, Recipe};
+use super::resume::{Earlier, Run};
 use super::{Args, text};
+use crate::llama::files::{self, Files};
 use crate::llama::{Llama, LlamaConfig, Tokenizer, hub};
 
 /// Fixes the initial weights, the batches and the sample.
@@ -30,6 +33,9 @@ pub struct Job {
     pub batches: Batches,
     pub steps: u64,
     pub out: Option<OsString>,
+    pub resume: bool,
+    pub save_every: Option<u64>,
+    pub run: Run,
 }
 
 impl Job {
@@ -39,10 +45,17 @@ impl Job {
             (1..=MAX_RANKS).contains(&ranks),
             "--ranks must be from 1 to {MAX_RANKS}, not {ranks}"
         );
+        let earlier = Earlier::find(args)?;
+        let args = &earlier.as_ref().map_or_else(|| args.clone(), |earlier| earlier.complete(args));
         let defaults = Defaults::of(args.model.is_some());
         let steps = args.steps.unwrap_or(defaults.steps);
-        let text = text::read(&args.text, args.out.as_deref().map(MetricsFile::path).as_deref())?;
-        let recipe = Recipe::new(args, steps, ranks)?;
+        let done = earlier.as_ref().map_or(0, |earlier| earlier.steps_done);
+        ensure!(
+            done <= steps,
+            "--steps is {steps}, but the run has already taken {done}; raise it"
+        );
+        let text = text::read(&args.text, args.out.as_deref())?;
+        let recipe = Recipe::new(args, earlier.as_ref().map(|e| &*e.run.config), steps, ranks)?;
         let batch = recipe.config()?.batch(ranks)?;
 
         let folder = args.model.as_deref().map(hub::resolve).transpose()?;
@@ -55,13 +68,24 @@ impl Job {
             ranks,
         };
         check_sizes(&batches, &llama)?;
-        let (model, out) = (folder.map(OsString::from), args.out.clone().map(OsString::from));
-        let job = Self { model, recipe, batches, steps, out };
-        job.model(&Device::flex())?;
+        model(folder.as_deref(), &Device::flex())?;
 
-        let tokens = job.tokenizer()?.encode(&text)?;
+        let tokens = tokenizer(folder.as_deref())?.encode(&text)?;
         check_tokens(&tokens, &args.text, batches.seq_len, llama.vocab)?;
-        args.out.as_deref().map(MetricsFile::create).transpose()?;
+        args.out.as_deref().map(|out| MetricsFile::open(out, done)).transpose()?;
+        let absolute = folder.as_deref().map(std::path::absolute).transpose()?;
+        let run = Run {
+            model: absolute.map(|folder| folder.to_string_lossy().into_owned()),
+            config: recipe.text.clone(),
+            stage: args.stage,
+            steps,
+            seq_len: batches.seq_len,
+            sequences: batches.width.saturating_mul(batches.accumulation),
+            text: format!("{:016x}", xxh3_64(bytemuck::cast_slice(&tokens))),
+        };
+        let (model, out) = (folder.map(OsString::from), args.out.clone().map(OsString::from));
+        let Args { resume, save_every, .. } = *args;
+        let job = Self { model, recipe, batches, steps, out, resume, save_every, run };
         Ok((job, tokens))
     }
 
@@ -71,22 +95,33 @@ impl Job {
 
     /// The model, with no weight in memory yet.
     pub fn model(&self, device: &Device) -> Result<Llama> {
-        let config = llama_config(self.folder())?;
-        match self.folder() {
-            Some(folder) => Llama::pretrained(&config, folder, device),
-            None => Llama::seeded(&config, self.batches.seed, device),
-        }
+        model(self.folder(), device)
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        self.folder().map_or(Ok(Tokenizer::Bytes), |folder| {
-            Tokenizer::from_file(&folder.join(hub::TOKENIZER))
-        })
+        tokenizer(self.folder())
+    }
+
+    /// The config and the tokenizer, for checkpoints to carry.
+    pub fn files(&self) -> Result<Files> {
+        self.folder().map_or_else(|| Ok(files::byte_level()), files::read)
     }
 
     fn folder(&self) -> Option<&Path> {
         self.model.as_ref().map(Path::new)
     }
+}
+
+fn model(folder: Option<&Path>, device: &Device) -> Result<Llama> {
+    let config = llama_config(folder)?;
+    match folder {
+        Some(folder) => Llama::pretrained(&config, folder, device),
+        None => Llama::seeded(&config, SEED, device),
+    }
+}
+
+fn tokenizer(folder: Option<&Path>) -> Result<Tokenizer> {
+    folder.map_or(Ok(Tokenizer::Bytes), |folder| Tokenizer::from_file(&folder.join(hub::TOKENIZER)))
 }
 
 fn llama_config(folder: Option<&Path>) -> Result<LlamaConfig> {

@@ -1,11 +1,15 @@
 //! `metrics.jsonl`: one line a step.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use serde_json::Value;
+
+/// The file's name in `--out`.
+pub const METRICS: &str = "metrics.jsonl";
 
 /// One step's figures. A number that is not finite is written as `null`.
 #[derive(Serialize)]
@@ -26,16 +30,22 @@ pub struct MetricsFile {
 }
 
 impl MetricsFile {
-    /// Where the file is in the folder `out`.
-    pub fn path(out: &Path) -> PathBuf {
-        out.join("metrics.jsonl")
-    }
-
-    /// Makes the folder if need be, and empties the file.
-    pub fn create(out: &Path) -> Result<Self> {
-        let path = Self::path(out);
-        let file = fs::create_dir_all(out).and_then(|()| File::create(&path));
-        Ok(Self { file: file.with_context(|| unwritable(&path))?, path })
+    /// Makes the folder if need be, and keeps only the lines of the first `steps` steps.
+    pub fn open(out: &Path, steps: u64) -> Result<Self> {
+        let path = out.join(METRICS);
+        let open = || {
+            fs::create_dir_all(out)?;
+            let file = File::options().read(true).append(true).create(true).open(&path)?;
+            let is_kept = |line: &Vec<u8>| {
+                let line: Value = serde_json::from_slice(line).unwrap_or_default();
+                line["step"].as_u64().is_some_and(|step| step <= steps)
+            };
+            let lines = BufReader::new(&file).split(b'\n').map_while(Result::ok);
+            let kept: u64 = lines.take_while(is_kept).map(|line| line.len() as u64 + 1).sum();
+            file.set_len(kept.min(file.metadata()?.len()))?;
+            std::io::Result::Ok(file)
+        };
+        Ok(Self { file: open().with_context(|| unwritable(&path))?, path })
     }
 
     /// Writes the whole line at once, so that neither a reader nor a kill finds half of one.

@@ -8,7 +8,9 @@ mod memory;
 mod metrics;
 mod rank;
 mod recipe;
+mod resume;
 mod sample;
+mod saves;
 mod text;
 
 use std::path::PathBuf;
@@ -26,7 +28,7 @@ pub const RANK_COMMAND: &str = "__job";
 
 const DEFAULT_RANKS: usize = 2;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
     /// A text file, or a folder of them
@@ -50,9 +52,15 @@ pub struct Args {
     /// Tokens in a sequence [default: 64, or 128 with --model]
     #[arg(long, value_name = "T")]
     seq_len: Option<usize>,
-    /// A folder for metrics.jsonl [default: nothing is written]
+    /// A folder for checkpoints, metrics.jsonl and the finished model [default: nothing is written]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
+    /// Go on from the newest checkpoint in --out, with that run's values for flags not given
+    #[arg(long, requires = "out")]
+    resume: bool,
+    /// Save a checkpoint every K steps [default: every 10 s, or less often if saving is slow]
+    #[arg(long, value_name = "K", requires = "out", value_parser = clap::value_parser!(u64).range(1..))]
+    save_every: Option<u64>,
 }
 
 /// Runs the command and returns its exit code.
@@ -98,11 +106,11 @@ fn run_launched(args: &Args) -> Result<u8> {
 }
 
 /// Every rank gets the engine's errors, so those are left to rank 0 to print.
-fn report_once(result: Result<()>, world: &World) -> Result<u8> {
+fn report_once(result: Result<u8>, world: &World) -> Result<u8> {
     let is_shared =
         |error: &anyhow::Error| !matches!(error.downcast_ref(), None | Some(Error::System(_)));
     match result {
         Err(error) if world.rank() > 0 && is_shared(&error) => Ok(FAILURE),
-        result => result.map(|()| 0),
+        result => result,
     }
 }

@@ -5,16 +5,20 @@ use std::time::Instant;
 
 use anyhow::Result;
 use burn::tensor::Device;
+use zeroshard::frontend::Dtype;
 use zeroshard_burn::{Engine, World};
 
 use super::batches::Batches;
-use super::console::{Progress, say, show_warnings};
+use super::console::{Progress, show_warnings};
 use super::job::Job;
 use super::metrics::{Metrics, MetricsFile};
+use super::saves::{self, MODEL, Saver, Stop};
 use super::{memory, sample};
 use crate::llama::Llama;
+use crate::{export, say};
 
-pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
+/// Returns the exit code.
+pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<u8> {
     show_warnings();
     let leads = world.rank() == 0;
     let device = Device::flex().autodiff();
@@ -23,15 +27,16 @@ pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
         introduce(job, tokens.len(), &engine);
     }
 
-    let out = job.out.as_ref().filter(|_| leads);
-    let mut file = out.map(|out| MetricsFile::create(Path::new(out))).transpose()?;
-    let mut progress = leads.then(|| Progress::new(job.steps));
-    for number in 1..=job.steps {
-        let metrics = step(&mut engine, job, tokens, number, world, &device)?;
-        progress.iter_mut().for_each(|progress| progress.show(&metrics));
-        file.iter_mut().try_for_each(|file| file.append(&metrics))?;
+    let out = job.out.as_ref().map(Path::new);
+    out.map(|out| saves::resume(&mut engine, job, out, world)).transpose()?;
+    if let Some(Stop { signal, checkpoint }) = take_steps(&mut engine, job, tokens, world, &device)?
+    {
+        if leads {
+            let (step, path) = (engine.steps(), checkpoint.display());
+            say(&format!("Stopped after step {step} and saved {path}; add --resume to go on"));
+        }
+        return Ok(128 + signal);
     }
-    drop(progress);
 
     let table = memory::table(&engine.memory_report(), world)?;
     if leads {
@@ -41,7 +46,35 @@ pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<()> {
     if leads {
         say(&sample.show(&job.tokenizer()?)?);
     }
-    Ok(())
+    if let Some(out) = out.filter(|_| leads) {
+        export::write(out, &out.join(MODEL), Dtype::F32)?;
+    }
+    Ok(0)
+}
+
+/// Trains to the last step, unless a signal stops the run.
+fn take_steps(
+    engine: &mut Engine<Llama>,
+    job: &Job,
+    tokens: &[u32],
+    world: &World,
+    device: &Device,
+) -> Result<Option<Stop>> {
+    let (leads, out, done) = (world.rank() == 0, job.out.as_ref().map(Path::new), engine.steps());
+    let mut saver = out.map(|out| Saver::new(job, out, world)).transpose()?;
+    let mut file = out.filter(|_| leads).map(|out| MetricsFile::open(out, done)).transpose()?;
+    let mut progress = leads.then(|| Progress::new(done, job.steps));
+    for number in done + 1..=job.steps {
+        let metrics = step(engine, job, tokens, number, world, device)?;
+        progress.iter_mut().for_each(|progress| progress.show(&metrics));
+        file.iter_mut().try_for_each(|file| file.append(&metrics))?;
+        if let Some(saver) = &mut saver
+            && let Some(stop) = saver.after_step(engine, world)?
+        {
+            return Ok(Some(stop));
+        }
+    }
+    Ok(None)
 }
 
 /// One optimizer step, over all its micro-batches.

@@ -57,16 +57,17 @@ impl Defaults {
 /// All that decides the config. It holds the file's text, as a pipe can be read only once.
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
-    text: String,
+    pub text: String,
     stage: Option<u8>,
     steps: u64,
     pretrained: bool,
 }
 
 impl Recipe {
-    /// Fails if the engine would refuse the config on this many ranks.
-    pub fn new(args: &Args, steps: u64, ranks: usize) -> Result<Self> {
-        let text = args.config.as_deref().map_or(Ok("{}".to_owned()), read)?;
+    /// Fails if the engine would refuse the config on this many ranks. `earlier` is the text of the
+    /// config that a resumed run had.
+    pub fn new(args: &Args, earlier: Option<&str>, steps: u64, ranks: usize) -> Result<Self> {
+        let text = args.config.as_deref().map_or(Ok(earlier.unwrap_or("{}").to_owned()), read)?;
         let recipe = Self { text, stage: args.stage, steps, pretrained: args.model.is_some() };
         match (recipe.config().and_then(|config| rehearse(&config, ranks)), &args.config) {
             (Err(error), Some(path)) => Err(error.context(path.display().to_string())),

@@ -8,6 +8,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use walkdir::{DirEntry, WalkDir};
 use zeroshard::text::decode;
 
+use super::metrics::METRICS;
+use super::saves::MODEL;
+
 /// The most text that is read, in bytes on disk over all files.
 const MAX_BYTES: u64 = 256 << 20;
 /// A file counts as text or binary by this much of its start.
@@ -15,8 +18,8 @@ const SNIFFED_BYTES: u64 = 8 << 10;
 
 /// The text of a file, or that of a folder's text files in order of their paths.
 ///
-/// `skip` is left out of a folder, so that a run's output does not become the next run's input.
-pub fn read(path: &Path, skip: Option<&Path>) -> Result<String> {
+/// What a run writes to `out` is left out, so that it does not become the next run's input.
+pub fn read(path: &Path, out: Option<&Path>) -> Result<String> {
     let name = path.display();
     ensure!(
         path.try_exists().unwrap_or(true),
@@ -24,7 +27,7 @@ pub fn read(path: &Path, skip: Option<&Path>) -> Result<String> {
     );
     let mut budget = MAX_BYTES;
     let text = if path.is_dir() {
-        read_folder(path, skip, &mut budget)?
+        read_folder(path, out, &mut budget)?
     } else {
         read_file(path, &mut budget)?
             .with_context(|| format!("{name} is binary; give plain text"))?
@@ -33,11 +36,17 @@ pub fn read(path: &Path, skip: Option<&Path>) -> Result<String> {
     Ok(text)
 }
 
-fn read_folder(folder: &Path, skip: Option<&Path>, budget: &mut u64) -> Result<String> {
-    let skip = skip.and_then(|path| path.canonicalize().ok());
+fn read_folder(folder: &Path, out: Option<&Path>, budget: &mut u64) -> Result<String> {
+    let out = out.and_then(|path| path.canonicalize().ok());
+    let is_output = |entry: &DirEntry| {
+        let name = entry.file_name().to_string_lossy();
+        (name == METRICS || name == MODEL || name.starts_with("global_step"))
+            && out.is_some()
+            && entry.path().parent().and_then(|parent| parent.canonicalize().ok()) == out
+    };
     let is_wanted = |entry: &DirEntry| {
         let hidden = entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
-        !hidden && (skip.is_none() || entry.path().canonicalize().ok() != skip)
+        !hidden && !is_output(entry)
     };
     let (mut text, mut found) = (String::new(), false);
     for entry in WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_wanted) {
@@ -110,8 +119,8 @@ mod tests {
         }
         std::os::unix::fs::symlink("..", folder.path().join("b/loop")).unwrap();
         std::os::unix::fs::symlink("gone", folder.path().join("dangling")).unwrap();
-        let skip = folder.path().join("run/metrics.jsonl");
-        assert_eq!(read(folder.path(), Some(&skip)).unwrap(), "first\nmid\nlast");
+        let out = folder.path().join("run");
+        assert_eq!(read(folder.path(), Some(&out)).unwrap(), "first\nmid\nlast");
     }
 
     #[test]

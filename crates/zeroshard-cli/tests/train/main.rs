@@ -3,5 +3,6 @@
 mod bad_input;
 mod from_scratch;
 mod pretrained;
+mod resume;
 mod support;
 mod tiny_model;

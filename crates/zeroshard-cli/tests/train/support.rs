@@ -52,8 +52,11 @@ impl Sandbox {
         self.finish(&mut self.command(&format!("train {line}")))
     }
 
-    /// Runs a `train` command line to its end.
+    /// Runs a `train` command line to its end, in a fresh `out` unless it resumes.
     pub fn finish(&self, command: &mut Command) -> Run {
+        if !command.get_args().any(|arg| arg == "--resume") {
+            fs::remove_dir_all(self.path("out")).ok();
+        }
         let output = command.args(["--out", "out"]).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

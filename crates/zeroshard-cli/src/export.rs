@@ -1,0 +1,53 @@
+//! `zeroshard export`: a checkpoint's model as plain safetensors.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use zeroshard::checkpoint::{Checkpoint, export};
+use zeroshard::frontend::Dtype;
+
+use crate::bar::with_bar;
+use crate::say;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A checkpoint, or a folder of them, whose newest is taken
+    checkpoint: PathBuf,
+    /// Where to write model.safetensors, and the config and tokenizer if the checkpoint has them
+    folder: PathBuf,
+    /// The format of the weights
+    #[arg(long, value_enum, default_value = "fp32")]
+    dtype: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    #[value(alias = "float32")]
+    Fp32,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(alias = "float16")]
+    Fp16,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let dtype = match args.dtype {
+        Format::Fp32 => Dtype::F32,
+        Format::Bf16 => Dtype::Bf16,
+        Format::Fp16 => Dtype::F16,
+    };
+    write(&args.checkpoint, &args.folder, dtype)
+}
+
+/// Exports, and says what was written.
+pub fn write(checkpoint: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
+    let mut checkpoint = Checkpoint::open(checkpoint)?;
+    with_bar("exporting", |progress| export(&mut checkpoint, folder, dtype, &progress))?;
+    let without = match checkpoint.manifest.params.iter().filter(|p| p.dtype.is_none()).count() {
+        0 => String::new(),
+        absent => format!(", without {absent} frozen parameter(s) that the save left out"),
+    };
+    let (from, to) = (checkpoint.path().display(), folder.display());
+    say(&format!("Wrote the model of {from} to {to} in {dtype}{without}"));
+    Ok(())
+}
