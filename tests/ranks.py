@@ -88,7 +88,10 @@ def serve(address):
     zeroshard.init_distributed()
     torch.backends.cudnn.allow_tf32 = False
     while True:
-        module, name, arguments = pytest_side.recv()
+        try:
+            module, name, arguments = pytest_side.recv()
+        except EOFError:
+            return
         try:
             body = getattr(importlib.import_module(module), name).__wrapped__
             gc.freeze()  # so that collecting a test's engines doesn't scan PyTorch

@@ -51,7 +51,9 @@ def test_peft_trains_only_its_adapters(transport):
 
     engine, twin = pair(make, config(transport), adamw)
     train_both(engine, twin, models.text_loss)
-    assert all(("exp_avg" in own) == ("lora_" in name) for name, own in engine.local_state().items())
+    assert all(
+        ("exp_avg" in own) == ("lora_" in name) for name, own in engine.local_state().items()
+    )
     file = io.BytesIO()
     torch.save(peft.get_peft_model_state_dict(engine.module), file)
     saved = torch.load(io.BytesIO(file.getvalue()))
@@ -73,7 +75,9 @@ class Adapted(nn.Module):
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
 def test_frozen_weights_survive_checkpointing(transport, reentrant):
-    engine, twin = pair(lambda: nn.ModuleList(Adapted() for _ in range(4)), config(transport), adamw)
+    engine, twin = pair(
+        lambda: nn.ModuleList(Adapted() for _ in range(4)), config(transport), adamw
+    )
 
     def loss_of(model, batch):
         x = noise(3, 6, seed=batch).requires_grad_()
@@ -110,7 +114,9 @@ class Odd(nn.Module):
         self.lstm, self.attention = nn.LSTM(6, 6), nn.MultiheadAttention(6, 2)
         self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))
         self.table = nn.Embedding(4, 6, sparse=True)
-        self.traced = torch.jit.trace(nn.Linear(6, 6), torch.zeros(1, 6))
+        # Newer versions of PyTorch have no TorchScript.
+        trace = getattr(torch.jit, "trace", lambda layer, _: layer)
+        self.traced = trace(nn.Linear(6, 6), torch.zeros(1, 6))
 
     def forward(self, x):
         a, b, c, d, e = self.layers
@@ -221,7 +227,9 @@ def test_the_graph_keeps_no_gathered_weights_alive(transport):
 
     def look(*_):
         shown = engine._parts.weights.store._shown.values()
-        copies.extend(StorageWeakRef(s.gathered.untyped_storage()) for s in shown if s.watch.dim() > 1)
+        copies.extend(
+            StorageWeakRef(s.gathered.untyped_storage()) for s in shown if s.watch.dim() > 1
+        )
         peak[0] = max(peak[0], len({copy.cdata for copy in copies if not copy.expired()}))
 
     for layer in engine.module[::2]:

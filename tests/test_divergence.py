@@ -81,7 +81,9 @@ def test_ranks_that_use_different_layers_equal_one_process(transport, stage, ran
 @on_ranks(2)
 def test_uneven_batch_counts_each_count_once(transport, stage):
     engine, twin = pair(mlp, config(transport, stage, gradient_accumulation_steps=2))
-    schedulers = [torch.optim.lr_scheduler.StepLR(o, 1, 0.5) for o in (engine.optimizer, twin.optimizer)]
+    schedulers = [
+        torch.optim.lr_scheduler.StepLR(o, 1, 0.5) for o in (engine.optimizer, twin.optimizer)
+    ]
     engine.lr_scheduler = schedulers[0]
     with engine.join():
         for batch in [range(5), range(10, 13)][rank()]:
@@ -134,7 +136,9 @@ def test_divergence_does_not_make_memory_grow_with_depth(transport):
 
         def look(grad):
             shown = engine._parts.weights.store._shown.values()
-            alive.extend(StorageWeakRef(t.untyped_storage()) for t in [grad, *(s.gathered for s in shown)])
+            alive.extend(
+                StorageWeakRef(t.untyped_storage()) for t in [grad, *(s.gathered for s in shown)]
+            )
             most[0] = max(most[0], len({ref.cdata for ref in alive if not ref.expired()}))
 
         for layer in engine.module:

@@ -34,7 +34,9 @@ def one_weight():
 @pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(1)
 def test_bf16_gradients_accumulate_in_fp32(transport, stage):
-    engine, _ = pair(one_weight, config(transport, stage, bf16=BF16, gradient_accumulation_steps=257))
+    engine, _ = pair(
+        one_weight, config(transport, stage, bf16=BF16, gradient_accumulation_steps=257)
+    )
     for gradient in [1] + [1 / 512] * 256:
         engine.backward(engine.module[0] * gradient)
         engine.step()
@@ -149,7 +151,10 @@ def test_products_run_in_fp32_where_the_processor_has_no_16_bit_ones(precision):
         (lambda: models.hugging_face("vit"), models.vit_loss),
     ]:
         results = []
-        for backward in (lambda engine, loss: engine.backward(loss), lambda _, loss: loss.backward()):
+        for backward in (
+            lambda engine, loss: engine.backward(loss),
+            lambda _, loss: loss.backward(),
+        ):
             with mock.patch("zeroshard._cpu16.has_native_matmul", return_value=False):
                 engine, twin = pair(make, config("shm", **precision))
             with Products() as seen:

@@ -3,6 +3,9 @@
 import copy
 import logging
 import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -141,3 +144,11 @@ def from_all_ranks(value):
     values = [None] * world_size()
     dist.all_gather_object(values, copy.deepcopy(value))
     return values
+
+
+@contextmanager
+def shared_folder():
+    """A temporary folder that is the same on every rank."""
+    with tempfile.TemporaryDirectory() as own:
+        yield Path(from_all_ranks(own)[0])
+        dist.barrier()

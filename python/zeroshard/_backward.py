@@ -1,5 +1,6 @@
 """Takes each gradient from autograd as it arrives, and has the engine reduce it."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -43,11 +44,18 @@ class Backward:
 
     def hook(self) -> list[RemovableHandle]:
         """Hooks frozen parameters too, since they may be unfrozen at any time."""
+        # The garbage collector can't see into these hooks, so they must not keep the engine.
+        engine_side = weakref.WeakMethod(self._arrive)
+
+        def arrive(index: int, param: nn.Parameter) -> None:
+            if (method := engine_side()) is not None:
+                method(index, param)
+
         handles = []
         for index, param in enumerate(self._weights.params):
             was_trained = param.requires_grad
             param.requires_grad_(True)
-            handles.append(param.register_post_accumulate_grad_hook(partial(self._arrive, index)))
+            handles.append(param.register_post_accumulate_grad_hook(partial(arrive, index)))
             param.requires_grad_(was_trained)
         return handles
 

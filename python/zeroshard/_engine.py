@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from . import _optimizer, _state_dict
-from ._getters import Getters
+from ._checkpoint import CheckpointCalls
 from ._loader import Loader
 from ._parts import Parts
 from ._tensors import DTYPES, view
 
 
-class Engine(Getters, nn.Module):
+class Engine(CheckpointCalls, nn.Module):
     """A model whose training state is sharded over the ranks. ``initialize`` makes one.
 
     Attributes that it lacks are looked up on the model.
@@ -118,10 +118,11 @@ class Engine(Getters, nn.Module):
         parts.backward.abandon()
         loss_finite, self._step_applied = True, False
         if joined or self.is_gradient_accumulation_boundary():
+            core.set_hypers(_optimizer.hypers(self.optimizer))
             parts.weights.settle()
             parts.weights.store.release_all()
             loss_finite = parts.backward.take_losses_finite()
-        update = run(core.begin_step(joined, _optimizer.hypers(self.optimizer), loss_finite))
+        update = run(core.begin_step(joined, loss_finite))
         if update is None:
             return False
         with torch.inference_mode(False), torch.no_grad():
@@ -185,6 +186,7 @@ class Engine(Getters, nn.Module):
         """Frees the engine, and leaves a plain model with whole weights. Every rank must call it."""
         if self._live is None:
             return
+        self.wait_for_checkpoint()
         self._live.weights.give_back()
         for handle in self._live.hooks:
             handle.remove()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._executor import Executor
-from ._optimizer import Group, original_class
+from ._optimizer import options, original_class
 from ._plan import Plan
 
 # Large enough for optimizers that factor or quantise only large matrices.
@@ -45,9 +45,13 @@ class Foreign:
             self.pieces[index] = piece
         return self.pieces[index]
 
+    def forget(self) -> None:
+        """Drops all state, before a checkpoint brings its own."""
+        self.inner, self.pieces = _blank_copy(self._outer), {}
+
     def step(self, params: list[int], grad_scale: float) -> None:
         for inner, outer in zip(self.inner.param_groups, self._outer.param_groups, strict=True):
-            inner.update(_options(outer))
+            inner.update(options(outer))
         owned = [i for i in params if self._plan.params[i].stop > self._plan.params[i].start]
         for index in owned:
             piece = self.piece(index)
@@ -58,18 +62,14 @@ class Foreign:
             self.pieces[index].grad = None
         # Some optimizers count steps or adapt rates in their groups.
         for inner, outer in zip(self.inner.param_groups, self._outer.param_groups, strict=True):
-            outer.update(_options(inner))
-
-
-def _options(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            outer.update(options(inner))
 
 
 def _blank_copy(optimizer: Optimizer) -> Optimizer:
     """The same optimizer with no parameters. Its constructor's arguments are unknown."""
     blank = object.__new__(original_class(optimizer))
     vars(blank).update({k: v for k, v in vars(optimizer).items() if k not in ("step", "_engine")})
-    blank.param_groups = [_options(group) | {"params": []} for group in optimizer.param_groups]
+    blank.param_groups = [options(group) | {"params": []} for group in optimizer.param_groups]
     blank.state = defaultdict(dict)
     return blank
 

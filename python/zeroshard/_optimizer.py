@@ -87,6 +87,11 @@ def make_by_name(module: Any, section: str, choice: dict[str, Any], first: Any) 
         raise ValueError(f"{section}.params don't fit {kind.__name__}: {error}") from None
 
 
+def options(group: Group) -> Group:
+    """A group's hyperparameters."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
 def original_class(optimizer: Optimizer) -> type[Optimizer]:
     return optimizer.original if isinstance(optimizer, Attached) else type(optimizer)
 

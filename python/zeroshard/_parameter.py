@@ -22,7 +22,8 @@ no_override = torch._C.DisableTorchFunctionSubclass
 # Functions that don't look at the elements.
 _METADATA = frozenset(
     """
-    __dir__ __hash__ __len__ _has_compatible_shallow_copy_type dim element_size empty_like
+    __dir__ __hash__ __len__ _is_view
+    _has_compatible_shallow_copy_type dim element_size empty_like
     full_like get_device is_complex is_conj is_floating_point is_inference is_neg is_same_size
     ndimension nelement new_empty new_full new_ones new_tensor new_zeros numel ones_like rand_like
     randn_like register_hook register_post_accumulate_grad_hook requires_grad_ result_type
@@ -31,7 +32,7 @@ _METADATA = frozenset(
 )
 # The properties that do.
 _VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
-_RESHAPING = frozenset({"set_", "resize_", "resize_as_", "t_", "transpose_", "squeeze_"})
+_RESHAPING = frozenset({"resize_", "resize_as_", "t_", "transpose_", "squeeze_"})
 
 
 class ShardedParameter(nn.Parameter):
@@ -64,6 +65,10 @@ class ShardedParameter(nn.Parameter):
         return _call_gathered(
             torch.detach if is_property and _is_data(func) else func, args, kwargs
         )
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """It is the one write that PyTorch doesn't pass to ``__torch_function__``."""
+        self._zeroshard.refuse("set_ would replace its storage")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), self._plain())  # type: ignore[no-any-return]

@@ -41,7 +41,9 @@ class World:
             notes = [note.decode() for note in link.exchange(note.encode(), link.seconds)]
         machines, all_facts = zip(*map(json.loads, notes), strict=True)
         for key in all_facts[0]:
-            if other := next((r for r, f in enumerate(all_facts) if f[key] != all_facts[0][key]), 0):
+            if other := next(
+                (r for r, f in enumerate(all_facts) if f[key] != all_facts[0][key]), 0
+            ):
                 raise _core.RanksError(
                     f"the ranks have different {key}: rank 0 has {all_facts[0][key]}, but rank "
                     f"{other} has {all_facts[other][key]}; pass one model and config on all ranks"

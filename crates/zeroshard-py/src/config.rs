@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 use zeroshard::config::Choice;
 use zeroshard::lr_schedule::LrSchedule;
 
-use crate::{from_json, raise};
+use crate::raise;
 
 /// A checked config.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -34,22 +34,6 @@ impl Config {
     /// What it means, in JSON.
     fn settings(&self) -> String {
         json!(self.0.settings()).to_string()
-    }
-
-    fn is_set(&self, key: &str) -> bool {
-        self.0.is_set(key)
-    }
-
-    fn with_value(&self, key: &str, value: &str) -> PyResult<Self> {
-        self.0.with(key, from_json::<Value>(value)?).map(Self).map_err(raise)
-    }
-
-    /// Fills each `"auto"` from `values`, a JSON list of (key, value), and refuses contradictions.
-    fn fill(&self, values: &str) -> PyResult<Self> {
-        let values: Vec<(String, Value)> = from_json(values)?;
-        let values: Vec<_> =
-            values.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
-        self.0.fill(&values).map(Self).map_err(raise)
     }
 
     /// The micro-batch size, if it is known, and the accumulation.

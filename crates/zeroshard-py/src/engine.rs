@@ -194,21 +194,18 @@ impl Engine {
         self.task(py, |state| state.engine.zero_grad())
     }
 
+    fn set_hypers(&self, py: Python<'_>, hypers: &str) -> PyResult<()> {
+        let hypers = from_json(hypers)?;
+        self.local(py, |state| state.engine.set_hypers(hypers))
+    }
+
     fn set_boundary(&self, py: Python<'_>, is_boundary: bool) -> PyResult<()> {
         self.local(py, |state| state.engine.set_boundary(is_boundary))
     }
 
     /// Gives the parameters to update and the factor of their gradients, or `None` if no step is due.
-    fn begin_step(
-        &self,
-        py: Python<'_>,
-        joined: bool,
-        hypers: &str,
-        loss_finite: bool,
-    ) -> PyResult<Task> {
-        let hypers = from_json(hypers)?;
+    fn begin_step(&self, py: Python<'_>, joined: bool, loss_finite: bool) -> PyResult<Task> {
         self.task(py, move |state| {
-            state.engine.set_hypers(hypers);
             if !loss_finite {
                 state.engine.note_bad_loss();
             }

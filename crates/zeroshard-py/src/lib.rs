@@ -3,6 +3,7 @@
 //! Rust never calls into Python: that would deadlock or re-enter from autograd's threads and the
 //! garbage collector. Every method releases the GIL before it locks or waits.
 
+mod checkpoint;
 mod config;
 mod engine;
 mod log;
@@ -55,5 +56,5 @@ mod _core {
         RanksError, config::Config, engine::Engine, log::take_logs, memory::Buffer, set_threads,
     };
     #[pymodule_export]
-    use super::{main, task::Task, world::World};
+    use super::{checkpoint::Checkpoints, main, task::Task, world::World};
 }

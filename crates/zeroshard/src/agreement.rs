@@ -139,7 +139,7 @@ fn mismatch(wants: &[Want]) -> String {
 }
 
 fn who_called_what(wants: &[Want]) -> String {
-    let several = wants.iter().any(|want| want.alive.len() > 1);
+    let several = wants.iter().any(|want| want.engine.is_some() && want.engine != wants[0].engine);
     let mut calls: Vec<(String, Vec<usize>)> = Vec::new();
     for (rank, want) in wants.iter().enumerate() {
         let call = match want.engine {

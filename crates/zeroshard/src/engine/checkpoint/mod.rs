@@ -65,13 +65,19 @@ impl Engine {
         )))
     }
 
+    /// Waits for this rank's part of a save in the background, without the other ranks. It is for
+    /// the end of a process, when they may be gone.
+    pub fn finish_saving(&mut self) -> Result<()> {
+        self.checkpoints.saving.take().map_or(Ok(()), |mut saving| saving.join())
+    }
+
     /// Whether this rank has begun an accumulation window.
     fn is_mid_window(&self) -> bool {
         self.window.pass != Default::default() || self.window.share != Default::default()
     }
 
     /// The updates that the schedule has counted.
-    pub(super) fn schedule_steps(&self) -> u64 {
+    pub fn schedule_steps(&self) -> u64 {
         (self.steps() - self.skipped_steps()).saturating_add_signed(self.checkpoints.schedule_lead)
     }
 }

@@ -1,0 +1,194 @@
+//! Checkpoints: converts what only Python knows to and from the engine's [`Extras`].
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use serde_json::{Value, json};
+use zeroshard::checkpoint::{self, Expected, Extras, Key, LoadOptions, ParamState, SaveOptions};
+
+use crate::engine::Engine;
+use crate::from_json;
+use crate::memory::Format;
+use crate::task::Task;
+
+/// A dtype by its name in safetensors, a shape, and the bytes.
+#[derive(FromPyObject, IntoPyObject)]
+struct Tensor(String, Vec<usize>, Vec<u8>);
+
+type Tensors = BTreeMap<String, Tensor>;
+
+/// One parameter's state under an optimizer without kernels: fp32 pieces as bytes, whole tensors,
+/// and a JSON object of scalars.
+#[derive(FromPyObject, IntoPyObject)]
+struct State(BTreeMap<String, Vec<u8>>, Tensors, String);
+
+/// [`Extras`] as a dict, with `values` as one JSON object.
+#[derive(FromPyObject, IntoPyObject)]
+#[pyo3(from_item_all)]
+struct Contents {
+    keys: Vec<(String, String)>,
+    buffers: Tensors,
+    shared: Tensors,
+    per_rank: Tensors,
+    values: String,
+    optimizer: Option<String>,
+    states: BTreeMap<usize, State>,
+    files: BTreeMap<String, Vec<u8>>,
+}
+
+fn tensors_in(tensors: Tensors) -> PyResult<checkpoint::Tensors<'static>> {
+    let convert = |(name, Tensor(dtype, shape, bytes))| {
+        let dtype = from_json(&json!(dtype).to_string())?;
+        Ok((name, checkpoint::Tensor { dtype, shape, bytes: bytes.into() }))
+    };
+    tensors.into_iter().map(convert).collect()
+}
+
+fn tensors_out(tensors: checkpoint::Tensors<'_>) -> Tensors {
+    let convert =
+        |t: checkpoint::Tensor<'_>| Tensor(t.dtype.to_string(), t.shape, t.bytes.into_owned());
+    tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
+}
+
+impl Contents {
+    fn into_extras(self) -> PyResult<Extras<'static>> {
+        let state = |(param, State(pieces, tensors, scalars))| {
+            let pieces = pieces
+                .into_iter()
+                .map(|(key, bytes)| (key, bytemuck::pod_collect_to_vec(&bytes).into()));
+            Ok((
+                param,
+                ParamState {
+                    pieces: pieces.collect(),
+                    tensors: tensors_in(tensors)?,
+                    scalars: from_json(&scalars)?,
+                },
+            ))
+        };
+        Ok(Extras {
+            keys: self.keys.into_iter().map(|(name, target)| Key { name, target }).collect(),
+            buffers: tensors_in(self.buffers)?,
+            shared: tensors_in(self.shared)?,
+            per_rank: tensors_in(self.per_rank)?,
+            values: from_json(&self.values)?,
+            optimizer: self.optimizer,
+            states: self.states.into_iter().map(state).collect::<PyResult<_>>()?,
+            files: self.files.into_iter().map(|(name, bytes)| (name, bytes.into())).collect(),
+        })
+    }
+
+    fn of(extras: Extras<'_>) -> Self {
+        let object = |values: BTreeMap<String, Value>| json!(values).to_string();
+        let state = |(param, ParamState { pieces, tensors, scalars })| {
+            let pieces = pieces
+                .into_iter()
+                .map(|(key, values)| (key, bytemuck::cast_slice(&values).to_vec()));
+            (param, State(pieces.collect(), tensors_out(tensors), object(scalars)))
+        };
+        Self {
+            keys: Vec::new(),
+            buffers: tensors_out(extras.buffers),
+            shared: tensors_out(extras.shared),
+            per_rank: tensors_out(extras.per_rank),
+            values: object(extras.values),
+            optimizer: extras.optimizer,
+            states: extras.states.into_iter().map(state).collect(),
+            files: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Save {
+    tag: Option<String>,
+    save_latest: bool,
+    exclude_frozen: bool,
+    async_save: bool,
+    keep: Option<usize>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Load {
+    tag: Option<String>,
+    strict: bool,
+    optimizer: bool,
+    schedule: bool,
+    module_only: bool,
+}
+
+/// One engine's checkpoint calls.
+#[pyclass(frozen, module = "zeroshard._core")]
+pub struct Checkpoints(Py<Engine>);
+
+#[pymethods]
+impl Checkpoints {
+    #[new]
+    fn new(engine: Py<Engine>) -> Self {
+        Self(engine)
+    }
+
+    fn save(
+        &self,
+        py: Python<'_>,
+        folder: PathBuf,
+        save: Save,
+        contents: Contents,
+    ) -> PyResult<Task> {
+        let options =
+            SaveOptions::new().save_latest(save.save_latest).exclude_frozen(save.exclude_frozen);
+        let options =
+            save.tag.into_iter().fold(options.async_save(save.async_save), SaveOptions::tag);
+        let (options, extras) =
+            (save.keep.into_iter().fold(options, SaveOptions::keep), contents.into_extras()?);
+        self.0.get().task(py, move |state| state.engine.save_checkpoint(&folder, &options, &extras))
+    }
+
+    /// Gives the path, the contents and the schedule's position, or `None`. `buffers` have no bytes.
+    fn load(
+        &self,
+        py: Python<'_>,
+        folder: PathBuf,
+        load: Load,
+        buffers: Tensors,
+        optimizer: Option<String>,
+    ) -> PyResult<Task> {
+        let options = LoadOptions::new()
+            .strict(load.strict)
+            .optimizer(load.optimizer)
+            .schedule(load.schedule);
+        let options =
+            load.tag.into_iter().fold(options.module_only(load.module_only), LoadOptions::tag);
+        let buffers =
+            tensors_in(buffers)?.into_iter().map(|(name, like)| (name, (like.dtype, like.shape)));
+        let expected = Expected { buffers: buffers.collect(), optimizer };
+        self.0.get().task(py, move |state| {
+            let loaded = state.engine.load_checkpoint(&folder, &options, &expected)?;
+            Ok(loaded.map(|loaded| {
+                (loaded.path, Contents::of(loaded.extras), state.engine.schedule_steps())
+            }))
+        })
+    }
+
+    fn save_model(
+        &self,
+        py: Python<'_>,
+        folder: PathBuf,
+        dtype: Format,
+        contents: Contents,
+    ) -> PyResult<Task> {
+        let extras = contents.into_extras()?;
+        self.0
+            .get()
+            .task(py, move |state| state.engine.save_model(&folder, dtype.0, &extras).map(drop))
+    }
+
+    /// Waits for a save in the background: with the other ranks, or at exit `alone`.
+    fn wait(&self, py: Python<'_>, alone: bool) -> PyResult<Task> {
+        self.0.get().task(py, move |state| {
+            if alone { state.engine.finish_saving() } else { state.engine.wait_for_checkpoint() }
+        })
+    }
+}

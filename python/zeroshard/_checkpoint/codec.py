@@ -1,0 +1,126 @@
+"""Turns Python values into JSON and tensors, and back. Nothing is pickled."""
+
+import argparse
+import math
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import from_bytes, to_bytes
+
+# A dtype by its name in safetensors, a shape, and the bytes.
+Packed = tuple[str, list[int], bytes]
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+# A value that JSON lacks is stored as {"$": its kind, "value": plain data}.
+_KIND = "$"
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_MAX_DEPTH = 24
+
+
+def pack(tensor: Tensor, name: str, with_bytes: bool = True) -> Packed:
+    if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
+        raise ValueError(f"{name} is {tensor.dtype} {tensor.layout}, which can't be stored")
+    return _NAMES[tensor.dtype], list(tensor.shape), to_bytes(tensor) if with_bytes else b""
+
+
+def unpack(packed: Packed) -> Tensor:
+    dtype, shape, data = packed
+    if not data:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+    return from_bytes(data).view(_DTYPES[dtype]).view(shape)
+
+
+def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) -> Any:
+    """Adds the tensors in ``value`` to ``tensors``. ``path`` names it in errors."""
+
+    def inner(item: Any, key: Any) -> Any:
+        return encode(item, f"{path}[{key!r}]", tensors, depth + 1)
+
+    def tagged(kind: str, plain: Any) -> dict[str, Any]:
+        return {_KIND: kind, "value": plain}
+
+    numpy, kind = sys.modules.get("numpy"), type(value).__name__
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{path[:60]} is nested over {_MAX_DEPTH} deep; flatten it")
+    if numpy is not None and isinstance(value, numpy.generic):
+        return encode(value.item(), path, tensors, depth)
+    if numpy is not None and isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
+        return tagged("ndarray", inner(torch.from_numpy(value.copy()), "values"))
+    if isinstance(value, float) and not math.isfinite(value):
+        return tagged("float", repr(value))
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return tagged("int", str(value))
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        tensors[name := f"{len(tensors)}"] = pack(value, path)
+        return tagged("tensor", name)
+    if isinstance(value, bytes):
+        return tagged("bytes", inner(from_bytes(value), "bytes"))
+    if isinstance(value, PurePath):
+        return tagged("Path", str(value))
+    if isinstance(value, argparse.Namespace):
+        return tagged("Namespace", encode(vars(value), path, tensors, depth + 1))
+    if isinstance(value, dict):
+        pairs = [[inner(key, "a key"), inner(item, key)] for key, item in value.items()]
+        return tagged(kind if kind in _MAPPINGS else "dict", pairs)
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [inner(item, index) for index, item in enumerate(value)]
+        return (
+            items
+            if isinstance(value, list)
+            else tagged(kind if kind in _SEQUENCES else "tuple", items)
+        )
+    raise ValueError(
+        f"{path} is a {kind}, which can't be stored without pickle; use numbers, strings, tensors, "
+        "lists and dicts"
+    )
+
+
+def decode(plain: Any, tensors: dict[str, Packed]) -> Any:
+    if isinstance(plain, list):
+        return [decode(item, tensors) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    if _KIND not in plain:  # written by another front end
+        return {key: decode(item, tensors) for key, item in plain.items()}
+    kind, value = plain[_KIND], decode(plain["value"], tensors)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(value))
+    builders: dict[str, Callable[[Any], Any]] = {
+        **_SEQUENCES,
+        "float": float,
+        "int": int,
+        "Path": Path,
+        "bytes": to_bytes,
+        "ndarray": Tensor.numpy,
+        "tensor": lambda name: unpack(tensors[name]),
+        "Namespace": lambda fields: argparse.Namespace(**fields),
+    }
+    return builders[kind](value)
