@@ -54,7 +54,7 @@ class Slot:
 
     def alias(self) -> Tensor:
         with no_override():
-            return self.param.view_as(self.param)
+            return torch.ops.aten.alias.default(self.param)  # type: ignore[no-any-return]
 
     def assign(self, value: Tensor) -> None:
         """``param.data = value``."""

@@ -95,7 +95,7 @@ class CheckpointCalls(Getters):
         and returns ``(None, None)`` if there is none.
         """
         parts = self._parts
-        buffers = self._prepare("load_checkpoint", lambda: self._buffers(with_bytes=False))
+        buffers = self._prepare("load_checkpoint", lambda: self._pack_buffers(with_bytes=False))
         options = {
             "tag": None if tag is None else str(tag),
             "strict": bool(load_module_strict),
@@ -177,7 +177,7 @@ class CheckpointCalls(Getters):
     def _foreign_name(self) -> str | None:
         return type(self.optimizer).__name__ if self._parts.foreign else None
 
-    def _buffers(self, with_bytes: bool) -> dict[str, Packed]:
+    def _pack_buffers(self, with_bytes: bool) -> dict[str, Packed]:
         entries = _state_dict.entries(self.module, self._parts.weights)
         own = {key: entry[0] for key, entry in entries.items() if not isinstance(entry, int)}
         return {key: pack(v, key, with_bytes) for key, v in own.items() if isinstance(v, Tensor)}
@@ -195,7 +195,7 @@ class CheckpointCalls(Getters):
         plain = {name: encode(value, name, shared) for name, value in values.items()}
         return {
             "keys": keys,
-            "buffers": self._buffers(with_bytes=True),
+            "buffers": self._pack_buffers(with_bytes=True),
             "shared": shared,
             "per_rank": {},
             "values": json.dumps(plain),
