@@ -43,7 +43,7 @@ impl Scaler {
                 self.overflows = 0;
             }
         }
-        self.clean += 1;
+        self.clean = self.clean.saturating_add(1);
         self.incurable = 0;
     }
 
@@ -66,7 +66,7 @@ impl Scaler {
             }
             curable = loss_finite;
         }
-        self.incurable += u32::from(!curable);
+        self.incurable = self.incurable.saturating_add(u32::from(!curable));
         if self.incurable >= limit { Err(Stuck::Incurable) } else { Ok(()) }
     }
 }
