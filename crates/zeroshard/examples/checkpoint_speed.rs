@@ -62,6 +62,7 @@ fn run(world: &World, folder: &Path) -> Result<()> {
                 Ok(engine.load_checkpoint(&saves, &LoadOptions::new(), &expected).map(drop)?)
             })?;
         }
+        time("plain read, new memory", &mut || Ok(fs::read(&plain).map(drop)?))?;
         let background = SaveOptions::new().tag("background").async_save(true);
         time("async save returns", &mut || {
             Ok(engine.save_checkpoint(&saves, &background, &extras).map(drop)?)
@@ -78,7 +79,7 @@ fn run(world: &World, folder: &Path) -> Result<()> {
         for (name, mut times) in rows {
             times.sort_by(f64::total_cmp);
             let (least, median, most) = (times[0], times[ROUNDS / 2], times[ROUNDS - 1]);
-            println!("{name:<20} median {median:.2} s, from {least:.2} to {most:.2}");
+            println!("{name:<24} median {median:.2} s, from {least:.2} to {most:.2}");
         }
     }
     Ok(())

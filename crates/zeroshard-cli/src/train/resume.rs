@@ -10,7 +10,7 @@ use super::Args;
 
 /// The settings of a run, saved as its client state. Checkpoints outlive a release, so a new field
 /// needs a default.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Run {
     /// The folder of the pretrained model.
     pub model: Option<String>,

@@ -135,7 +135,10 @@ impl Files {
         let (file, name) = (self.get(rank)?, kind.name(&param.name));
         let dtype = tensor_type(param.dtype_of(kind));
         let info = file.tensors.info(&name);
-        match info.filter(|info| info.dtype == dtype && info.shape == [end - start]) {
+        let is_aligned = |at: usize| at.is_multiple_of(dtype.bitsize() / 8);
+        match info.filter(|info| {
+            info.dtype == dtype && info.shape == [end - start] && is_aligned(info.data_offsets.0)
+        }) {
             Some(info) => {
                 let start = info.data_offsets.0;
                 Ok((file, start))
@@ -150,12 +153,13 @@ impl Files {
         param: &SavedParam,
         kind: Kind<'_>,
         range: Range<usize>,
-        mut take: impl FnMut(&[u8]),
+        mut take: impl FnMut(Floats<'_>),
     ) -> Result<()> {
-        let size = param.dtype_of(kind).size();
+        let dtype = param.dtype_of(kind);
         for (cut, part) in param.overlaps(range) {
             let (file, start) = self.locate(param, kind, cut)?;
-            file.visit(start + part.start * size..start + part.end * size, &mut take)?;
+            let bytes = start + part.start * dtype.size()..start + part.end * dtype.size();
+            file.visit(bytes, |part| take(Floats::new(dtype, part)))?;
         }
         Ok(())
     }
@@ -171,6 +175,7 @@ impl Files {
         let dtype = param.dtype_of(kind);
         let (bytes, mut at) = (bytes_in(room, range.len() * dtype.size()), 0);
         self.visit(param, kind, range, |part| {
+            let part = part.bytes();
             bytes[at..][..part.len()].copy_from_slice(part);
             at += part.len();
         })?;

@@ -163,8 +163,8 @@ pub struct ShardReader {
     /// Where the blocks are in the file.
     data: Range<usize>,
     table: Vec<u8>,
-    /// The block that was read last, and its number.
-    block: (Vec<u8>, Option<usize>),
+    /// The block that was read last, aligned for floats, and its number.
+    block: (Vec<f32>, Option<usize>),
 }
 
 impl ShardReader {
@@ -217,10 +217,10 @@ impl ShardReader {
     }
 
     fn read_block(&mut self, index: usize) -> Result<&[u8]> {
-        let (block, held) = &mut self.block;
+        let ((room, held), start) = (&mut self.block, self.data.start + index * BLOCK);
+        room.resize(BLOCK.min(self.data.len()).div_ceil(4), 0.0);
+        let block = &mut bytemuck::cast_slice_mut(room)[..BLOCK.min(self.data.end - start)];
         if held.take() != Some(index) {
-            let start = self.data.start + index * BLOCK;
-            block.resize(BLOCK.min(self.data.end - start), 0);
             let read = self.file.read_exact_at(block, start as u64);
             read.map_err(|error| unreadable(&self.path, error))?;
             if xxh3_64(block).to_le_bytes() != self.table[8 * index..][..8] {

@@ -163,10 +163,20 @@ impl Shards {
 
     /// Overwrites this rank's piece of `param`.
     pub fn write(&mut self, param: usize, slot: Slot, piece: Floats<'_>) {
-        let (weights, state) = (self.weight_bytes(param, self.rank), self.state_bytes(param));
+        assert_eq!(piece.numel(), self.layout.piece(param, self.rank).range.len());
+        self.write_at(param, slot, 0, piece);
+    }
+
+    /// Overwrites a part of this rank's piece of `param`, from the piece's element `at` on.
+    pub(crate) fn write_at(&mut self, param: usize, slot: Slot, at: usize, piece: Floats<'_>) {
+        let dtype = self.layout.params[param].dtype;
+        let part = |bytes: Range<usize>, size: usize| {
+            bytes.start + at * size..bytes.end.min(bytes.start + (at + piece.numel()) * size)
+        };
+        let weights = part(self.weight_bytes(param, self.rank), dtype.size());
+        let state = part(self.state_bytes(param), 4);
         let memory = match slot {
             Slot::Weight => {
-                let dtype = self.layout.params[param].dtype;
                 Cpu::best()
                     .cast(piece, FloatsMut::new(dtype, &mut self.weights.bytes_mut()[weights]));
                 if !self.has_master(param) {

@@ -123,8 +123,9 @@ impl Engine {
     fn verify(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
         for fill in fills {
             if let Some((saved, kind)) = fill.from {
-                files
-                    .visit(saved, kind, self.own_range(fill.param), |part| meter.add(part.len()))?;
+                files.visit(saved, kind, self.own_range(fill.param), |part| {
+                    meter.add(part.bytes().len())
+                })?;
             }
         }
         Ok(())
@@ -132,17 +133,23 @@ impl Engine {
 
     fn fill(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
         let mut room = Vec::new();
-        for fill in fills {
-            let range = self.own_range(fill.param);
-            let piece = match fill.from {
-                Some((saved, kind)) => files.read(saved, kind, range, &mut room)?,
-                None => {
-                    room.clear();
-                    room.resize(range.len(), 0.0);
-                    room.as_slice().into()
+        for fill @ &Fill { param, slot, from } in fills {
+            let (range, mut channel) = (self.own_range(param), self.channel());
+            let executor = &mut channel.member(self.id).executor;
+            match (from, executor.shards()) {
+                // Host memory takes each block while it is still in the cache.
+                (Some((saved, kind)), Some(shards)) => {
+                    let mut at = 0;
+                    files.visit(saved, kind, range, |part| {
+                        shards.write_at(param, slot, at, part);
+                        at += part.numel();
+                    })?;
                 }
-            };
-            self.channel().member(self.id).executor.write(fill.param, fill.slot, piece)?;
+                (Some((saved, kind)), None) => {
+                    executor.write(param, slot, files.read(saved, kind, range, &mut room)?)?;
+                }
+                (None, _) => executor.write(param, slot, vec![0.0; range.len()][..].into())?,
+            }
             meter.add(self.bytes_of(fill));
         }
         Ok(())
