@@ -12,8 +12,11 @@ use super::{Checkpoint, Expected, Extras, LoadOptions, Progress, SaveOptions, li
 use crate::frontend::{Engine, Hypers, Model, Param, Slot, lock};
 use crate::{Config, Error, Result, World};
 
-/// For each watched folder, which operations in it fail, and those so far.
-static PLANS: Mutex<BTreeMap<PathBuf, (Range<usize>, Vec<String>)>> = Mutex::new(BTreeMap::new());
+/// Which operations fail, and those so far.
+type Plan = (Range<usize>, Vec<String>);
+
+/// By the folder or file that they watch.
+static PLANS: Mutex<BTreeMap<PathBuf, Plan>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn next(action: &str, path: &Path) -> io::Result<()> {
     for (folder, (failing, log)) in lock(&PLANS).iter_mut() {
