@@ -5,6 +5,7 @@ mod export;
 mod inspect;
 #[cfg(feature = "train")]
 mod llama;
+mod plan;
 #[cfg(feature = "train")]
 mod random;
 #[cfg(feature = "train")]
@@ -41,6 +42,8 @@ enum Command {
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Say how much memory, disk and traffic a job needs on each rank
+    Plan(plan::Args),
     /// List what a checkpoint holds, and verify every checksum
     Inspect {
         /// A checkpoint, or a folder of them
@@ -68,6 +71,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Train(args) => train::run(&args),
         #[cfg(feature = "train")]
         Command::TrainRank { descriptor } => train::run_rank(descriptor),
+        Command::Plan(args) => plan::run(&args).map(|()| 0),
         Command::Inspect { checkpoint } => inspect::run(&checkpoint),
         Command::Export(args) => export::run(&args).map(|()| 0),
         Command::Launch { ranks, command } => {

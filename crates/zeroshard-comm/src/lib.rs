@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to `zeroshard` and makes no promise of a stable API.
 
+mod disk;
 mod error;
 mod job;
 pub mod launch;
@@ -11,6 +12,7 @@ mod mpi;
 mod shm;
 mod transport;
 
+pub use disk::DiskFile;
 pub use error::{Error, Result, name_ranks};
 pub use job::{Job, Key, MAX_RANKS, connect_from_env};
 pub use memory::{Alias, Memory, PeerMemory};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::disk::DiskFile;
 use crate::error::Result;
 use crate::memory::{Memory, PeerMemory};
 
@@ -48,6 +49,11 @@ pub trait Transport: Send {
 
     /// Allocates `len` zeroed bytes for each rank.
     fn share(&mut self, len: usize) -> Result<Shared>;
+
+    /// Gives every rank's file to every rank, to read. Empty if ranks share no memory.
+    fn share_files(&mut self, _own: &DiskFile) -> Result<Vec<DiskFile>> {
+        Ok(Vec::new())
+    }
 
     /// Tells the other ranks, as far as possible, that this one gives up and why.
     fn abort(&mut self, message: &str);

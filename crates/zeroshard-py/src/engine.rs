@@ -9,6 +9,7 @@ use zeroshard::frontend::{
 };
 use zeroshard::{Error, Result};
 
+use crate::disk::Disk;
 use crate::memory::{Buffer, Pointer};
 use crate::task::{Task, Worker};
 use crate::{from_json, plan, raise};
@@ -97,7 +98,9 @@ impl Engine {
     }
 
     fn memory_report(&self, py: Python<'_>) -> PyResult<String> {
-        self.local(py, |state| serde_json::json!(state.engine.memory_report()).to_string())
+        self.local(py, |State { engine, residency, .. }| {
+            serde_json::json!(engine.memory_report_with(residency.gathered_bytes())).to_string()
+        })
     }
 
     /// The weights and the gradients of a bucket in host memory.
@@ -106,6 +109,13 @@ impl Engine {
             state.engine.with_shards(|shards| shards.bucket_regions(bucket).map(Buffer::from))
         })?
         .map_err(raise)
+    }
+
+    /// The weights and the gradients of a bucket, where they are on disk instead.
+    fn bucket_files(&self, py: Python<'_>, bucket: usize) -> PyResult<[Option<Disk>; 2]> {
+        let extents =
+            |state: &mut State| state.engine.with_shards(|own| own.bucket_extents(bucket));
+        Ok(self.local(py, extents)?.map_err(raise)?.map(|extent| extent.map(Disk::from)))
     }
 
     /// This rank's master and gradient of a parameter in host memory.

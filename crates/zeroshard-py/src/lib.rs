@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod config;
+mod disk;
 mod engine;
 mod log;
 mod memory;
@@ -51,6 +52,8 @@ fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
 
 #[pymodule]
 mod _core {
+    #[pymodule_export]
+    use super::disk::{Disk, stored_tensors};
     #[pymodule_export]
     use super::{
         RanksError, config::Config, engine::Engine, log::take_logs, memory::Buffer, set_threads,

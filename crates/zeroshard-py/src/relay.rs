@@ -47,7 +47,7 @@ impl Link for RelayLink {
             engine: setup.engine,
             rank: setup.rank,
             layout: Arc::clone(setup.layout),
-            host: offloaded.then(|| Shards::new(setup, false, Memory::zeroed)).transpose()?,
+            host: offloaded.then(|| Shards::new(setup, Memory::zeroed)).transpose()?,
         }))
     }
 }
@@ -89,7 +89,7 @@ impl Executor for Relay {
     }
 
     fn reduce(&mut self, reduction: &Reduction, _: &[Gradient<'_>]) -> Result<()> {
-        self.host.iter_mut().for_each(|host| host.activate(reduction.bucket));
+        self.host.iter_mut().try_for_each(|host| host.activate(reduction.bucket))?;
         let (mut sums, mut own) = (Vec::new(), Vec::new());
         for summand in &reduction.summands {
             sums.push((summand.param, summand.fresh));
@@ -100,7 +100,7 @@ impl Executor for Relay {
     }
 
     fn activate(&mut self, bucket: usize) -> Result<()> {
-        self.host.iter_mut().for_each(|host| host.activate(bucket));
+        self.host.iter_mut().try_for_each(|host| host.activate(bucket))?;
         self.ask("activate", (bucket,)).map(drop)
     }
 
@@ -111,7 +111,7 @@ impl Executor for Relay {
             answer.get(part).into_iter().flat_map(|bytes| bytes.as_chunks().0).copied()
         };
         let squares = match &mut self.host {
-            Some(host) => host.grad_squares(params),
+            Some(host) => host.grad_squares(params)?,
             None => words(0).map(|norm| Squares::of_norm(f32::from_ne_bytes(norm))).sum(),
         };
         let faults = words(1)
@@ -127,8 +127,8 @@ impl Executor for Relay {
         if slot == Slot::Grad {
             self.ask("settle", ())?;
         }
-        if let Some(host) = &self.host {
-            return Ok(host.read(param, slot));
+        if let Some(host) = &mut self.host {
+            return host.read(param, slot);
         }
         let mut piece = vec![0.0f32; self.layout.piece(param, self.rank).range.len()];
         self.ask("read", (param, slot_name(slot), piece.as_mut_ptr() as usize))?;
@@ -137,7 +137,7 @@ impl Executor for Relay {
 
     fn write(&mut self, param: usize, slot: Slot, piece: Floats<'_>) -> Result<()> {
         match &mut self.host {
-            Some(host) => host.write(param, slot, piece),
+            Some(host) => host.write(param, slot, piece)?,
             None => drop(self.ask("write", (param, slot_name(slot), Pointer::to(piece)))?),
         }
         Ok(())

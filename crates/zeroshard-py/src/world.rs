@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use zeroshard::frontend::comm::{Job, Key};
-use zeroshard::frontend::{self, Hypers, Model, Param};
+use zeroshard::frontend::{self, Hypers, Model, Param, Room};
 
 use crate::config::Config;
 use crate::engine::Engine;
@@ -57,6 +57,7 @@ impl World {
         config: &Config,
         params: Vec<Spec>,
         hypers: &str,
+        room: (Option<usize>, usize),
     ) -> PyResult<Task> {
         log::install();
         let params = params.into_iter().map(
@@ -74,9 +75,10 @@ impl World {
             hypers: Hypers::Live(from_json(hypers)?),
             views: true,
         };
+        let room = Room { device: room.0, returned: room.1 };
         let (world, config, worker) = (self.world.clone(), config.0.clone(), self.worker.clone());
         Task::start(py, self.worker.as_ref(), move || {
-            Ok(Engine::new(frontend::Engine::new(&world, &config, model)?, worker))
+            Ok(Engine::new(frontend::Engine::within(&world, &config, model, room)?, worker))
         })
     }
 

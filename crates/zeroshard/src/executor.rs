@@ -8,7 +8,7 @@ use zeroshard_comm::Result;
 use zeroshard_kernels::{Floats, Squares};
 
 use crate::config::Settings;
-use crate::host::{Lease, Shards};
+use crate::host::{Homes, Lease, Shards};
 use crate::layout::Layout;
 
 /// Connects a process to the other ranks, and makes executors that use that connection.
@@ -43,8 +43,8 @@ pub struct Setup<'a> {
     pub layout: &'a Arc<Layout>,
     /// The engine's settings.
     pub settings: &'a Settings,
-    /// Whether the model computes on the executor's own memory for kept buckets, not on a copy.
-    pub views: bool,
+    /// Where [`Shards`] keep their bytes, with the files of `nvme` offload.
+    pub homes: &'a Homes,
 }
 
 /// One of the buffers that a parameter has.
@@ -135,7 +135,7 @@ pub trait Executor: Send {
     /// Overwrites this rank's piece of `param`. New weights need a [`publish`](Self::publish).
     fn write(&mut self, param: usize, slot: Slot, piece: Floats<'_>) -> Result<()>;
 
-    /// The buffers that the kernels update, if they are in host memory.
+    /// The buffers that the kernels update, if they are on the host.
     fn shards(&mut self) -> Option<&mut Shards>;
 
     /// The bytes of gathered weights in use, now and at their peak, if the executor allocates them.

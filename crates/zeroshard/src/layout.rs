@@ -203,6 +203,17 @@ impl Layout {
         rank == 0 || self.bucket_of(param).cut.is_some()
     }
 
+    /// The rank that owns the most, trained parameters first.
+    pub fn fullest_rank(&self) -> usize {
+        let mut loads = HashMap::<usize, [usize; 2]>::new();
+        for (param, place) in self.params.iter().zip(&self.places) {
+            if self.buckets[place.bucket].cut == Some(LayoutKind::Whole) {
+                loads.entry(place.owner).or_default()[usize::from(param.frozen)] += param.numel();
+            }
+        }
+        loads.into_iter().max_by_key(|&(rank, load)| (load, rank)).map_or(0, |(rank, _)| rank)
+    }
+
     /// The number of units.
     pub fn units(&self) -> usize {
         self.places.iter().map(|place| place.unit + 1).max().unwrap_or(0)

@@ -5,6 +5,7 @@
 
 mod agreement;
 mod arrivals;
+mod budget;
 mod channel;
 #[doc(hidden)]
 pub mod checkpoint;
@@ -16,10 +17,15 @@ mod executor;
 mod host;
 mod layout;
 mod ledger;
+mod limits;
 #[doc(hidden)]
 pub mod lr_schedule;
 mod memory;
 mod model;
+#[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
+pub mod pretrained;
 mod residency;
 mod scaler;
 #[doc(hidden)]
@@ -43,9 +49,10 @@ pub mod frontend {
     pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Hyper, Rule, Squares, Step};
 
     pub use crate::arrivals::Arrivals;
+    pub use crate::budget::Room;
     pub use crate::engine::{Engine, Hypers, LocalState, Model, Update};
     pub use crate::executor::*;
-    pub use crate::host::{Lease, Region, Shards};
+    pub use crate::host::{Extent, Lease, Region, Shards};
     pub use crate::layout::{Bucket, Layout, Piece, Place};
     pub use crate::model::Param;
     pub use crate::residency::{Moves, Phase, Residency};

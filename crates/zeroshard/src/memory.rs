@@ -1,10 +1,14 @@
-//! The bytes of training state that one rank holds.
+//! The bytes that one rank holds, by kind and by place. The plan and the report both count here.
 
 use zeroshard_kernels::Dtype;
 
+use crate::config::{Offload, Settings};
+use crate::host::STREAM_BYTES;
 use crate::layout::Layout;
 
-/// The bytes of training state that one rank holds between uses. Activations are not counted.
+/// The bytes that one rank's engine holds. Activations are not counted.
+///
+/// The six kinds add up to the same as the three places.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct MemoryReport {
@@ -16,44 +20,128 @@ pub struct MemoryReport {
     pub gradients: usize,
     /// The optimizer's moments.
     pub moments: usize,
-    /// What one process would hold of all four kinds, with nothing sharded.
+    /// Stage 3's whole copies of the units in use.
+    pub gathered: usize,
+    /// The buffers that state passes through, on its way to other ranks or to the disk.
+    pub buffers: usize,
+    /// What is where the model computes. For a model on the CPU, that too is host memory.
+    pub device: usize,
+    /// What is offloaded to host memory.
+    pub host: usize,
+    /// What is offloaded to files.
+    pub disk: usize,
+    /// The most that `gathered` has been.
+    pub peak_gathered: usize,
+    /// The most that `device` and `host` have been together.
+    pub peak: usize,
+    /// What one process would hold of the first four kinds, with nothing sharded.
     pub unsharded: usize,
 }
 
+/// Who holds the buffers, and how the model gets at them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// PyTorch on the CPU, over shared memory. The model computes on the engine's kept weights.
+    Views,
+    /// Burn over shared memory. The model has its own copy of kept weights.
+    Copies,
+    /// Burn over MPI.
+    Mpi,
+    /// PyTorch on any device, over torch.distributed.
+    Torch,
+}
+
+impl Runner {
+    pub(crate) fn of(link: &str, views: bool) -> Self {
+        match link {
+            "torch" => Runner::Torch,
+            "mpi" => Runner::Mpi,
+            _ if views => Runner::Views,
+            _ => Runner::Copies,
+        }
+    }
+
+    /// Whether it keeps whole sums, to reduce once a step.
+    pub(crate) fn holds(self, settings: &Settings, accumulation: usize) -> bool {
+        matches!(self, Runner::Mpi | Runner::Torch) && settings.stage < 2 && accumulation > 1
+    }
+
+    pub(crate) fn has_copies(self) -> bool {
+        matches!(self, Runner::Copies | Runner::Mpi)
+    }
+}
+
+/// One engine, as far as its memory depends on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<'a> {
+    pub layout: &'a Layout,
+    pub settings: &'a Settings,
+    pub runner: Runner,
+    pub accumulation: usize,
+    /// The number of moments of a trained parameter, and `None` for another.
+    pub moments: &'a [Option<usize>],
+}
+
 impl MemoryReport {
-    /// The sum of the four kinds on this rank.
+    /// The training state on this rank, wherever it is: weights, masters, gradients and moments.
     pub fn total(&self) -> usize {
         self.weights + self.masters + self.gradients + self.moments
     }
 
-    /// `moments[param]` is the number of moments of a trained parameter, and `None` for another.
-    /// Without `views`, the model has its own copy of kept weights beside the engine's shard.
-    pub(crate) fn new(
-        layout: &Layout,
-        rank: usize,
-        views: bool,
-        moments: &[Option<usize>],
-    ) -> Self {
-        let (mut own, mut whole) = (Self::default(), Self::default());
+    /// What `rank` holds with `gathered` bytes in use now and at their peak.
+    pub(crate) fn new(job: &Job<'_>, rank: usize, [gathered, peak_gathered]: [usize; 2]) -> Self {
+        let Job { layout, settings, runner, accumulation, moments } = *job;
+        let (for_weights, for_state) = (&settings.offload_param, &settings.offload_optimizer);
+        let offloads = [for_weights, for_state].iter().any(|to| **to != Offload::None);
+        // The torch executor's offload hands the whole update to the host.
+        let relayed = runner == Runner::Torch && offloads;
+        let host = Offload::Cpu { pin_memory: false };
+        let or_host = |to| if to == &Offload::None { &host } else { to };
+        let for_state = if offloads { or_host(for_state) } else { for_state };
+
+        let mut own = Self::default();
         for (index, param) in layout.params.iter().enumerate() {
             let (piece, numel) = (layout.piece(index, rank).padded_len, param.numel());
-            let weights = match (layout.bucket_of(index).kept, views) {
-                (true, true) => numel,
-                (true, false) => numel + piece,
-                (false, _) => piece,
-            };
-            own.add(param.dtype, weights, piece, moments[index]);
-            whole.add(param.dtype, numel, numel, moments[index]);
+            let (size, kept) = (param.dtype.size(), layout.bucket_of(index).kept);
+            if kept {
+                own.weights += own.put(&Offload::None, numel * size);
+                if relayed || runner.has_copies() {
+                    own.weights +=
+                        own.put(if offloads { &host } else { for_weights }, piece * size);
+                }
+            } else {
+                own.weights += own.put(for_weights, piece * size);
+                if relayed && *for_weights == Offload::None {
+                    own.weights += own.put(&host, piece * size);
+                }
+            }
+            own.unsharded += numel * size;
+            let Some(moments) = moments[index] else { continue };
+            let masters = usize::from(param.dtype != Dtype::F32);
+            own.masters += own.put(for_state, 4 * piece * masters);
+            own.gradients += own.put(for_state, 4 * piece);
+            own.moments += own.put(for_state, 4 * piece * moments);
+            if runner.holds(settings, accumulation) {
+                own.gradients += own.put(&Offload::None, 4 * numel);
+            }
+            own.unsharded += 4 * numel * (masters + 1 + moments);
         }
-        Self { unsharded: whole.total(), ..own }
+        if own.disk > 0 {
+            own.buffers += own.put(&host, STREAM_BYTES);
+        }
+        own.gathered = own.put(&Offload::None, gathered);
+        own.peak_gathered = peak_gathered;
+        own.peak = own.device + own.host - gathered + peak_gathered;
+        own
     }
 
-    fn add(&mut self, dtype: Dtype, weights: usize, state: usize, moments: Option<usize>) {
-        self.weights += weights * dtype.size();
-        if let Some(moments) = moments {
-            self.masters += if dtype == Dtype::F32 { 0 } else { 4 * state };
-            self.gradients += 4 * state;
-            self.moments += 4 * state * moments;
-        }
+    /// Counts `bytes` at their place, and returns them.
+    fn put(&mut self, place: &Offload, bytes: usize) -> usize {
+        *match place {
+            Offload::None => &mut self.device,
+            Offload::Cpu { .. } => &mut self.host,
+            Offload::Nvme { .. } => &mut self.disk,
+        } += bytes;
+        bytes
     }
 }

@@ -33,6 +33,9 @@ pub struct Moves {
 pub struct Residency {
     /// The sharded elements of each unit.
     sizes: Vec<usize>,
+    /// The sharded bytes of each unit, and the most that were gathered at once.
+    bytes: Vec<usize>,
+    peak: usize,
     /// The elements to gather ahead of their use.
     budget: usize,
     resident: Vec<usize>,
@@ -51,13 +54,17 @@ pub struct Residency {
 impl Residency {
     /// With a `budget` above zero, at least one unit is gathered ahead.
     pub fn new(layout: &Layout, budget: usize) -> Self {
-        let mut sizes = vec![0; layout.units()];
+        let (mut sizes, mut bytes) = (vec![0; layout.units()], vec![0; layout.units()]);
         for bucket in layout.buckets.iter().filter(|bucket| !bucket.kept) {
-            sizes[layout.places[bucket.params[0]].unit] += bucket.gathered_len;
+            let unit = layout.places[bucket.params[0]].unit;
+            sizes[unit] += bucket.gathered_len;
+            bytes[unit] += bucket.gathered_len * bucket.dtype.size();
         }
         let (resident, recent, ahead, pinned, history, trace) = Default::default();
         Self {
             sizes,
+            bytes,
+            peak: 0,
             budget,
             resident,
             recent,
@@ -87,7 +94,14 @@ impl Residency {
                 gather.push(unit);
             }
         }
-        Moves { release: self.sweep(), gather }
+        let release = self.sweep();
+        self.peak = self.peak.max(self.gathered_bytes()[0]);
+        Moves { release, gather }
+    }
+
+    /// The bytes that are gathered now, and at their peak.
+    pub fn gathered_bytes(&self) -> [usize; 2] {
+        [self.resident.iter().map(|&unit| self.bytes[unit]).sum(), self.peak]
     }
 
     /// Moves on in the history. Prefetching in batches saves rounds of agreement, and it depends

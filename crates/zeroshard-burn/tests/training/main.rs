@@ -5,6 +5,7 @@ mod checkpoint;
 mod divergence;
 mod harness;
 mod models;
+mod offload;
 mod ownership;
 mod parity;
 mod precision;

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressStyle};
+use zeroshard::pretrained::{INDEX, SINGLE, shard_names};
 
 use super::config::LlamaConfig;
 use super::files::OPTIONAL;
-use super::weights::{INDEX, SINGLE, shard_names};
 
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";

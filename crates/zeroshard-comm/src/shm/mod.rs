@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use self::barrier::Barrier;
 use self::rendezvous::Star;
+use crate::disk::DiskFile;
 use crate::error::{Error, Result};
 use crate::job::{Job, check_size};
 use crate::memory::{Memory, PeerMemory};
@@ -120,6 +121,12 @@ impl Transport for Shm {
         // The barrier names a missing rank; a blocked socket could not.
         self.barrier()?;
         share(&mut self.star, self.job, len)
+    }
+
+    fn share_files(&mut self, own: &DiskFile) -> Result<Vec<DiskFile>> {
+        self.barrier()?;
+        let files = self.star.trade_files(&own.file, self.job.size)?;
+        Ok(files.into_iter().map(|file| own.sibling(file)).collect())
     }
 
     fn abort(&mut self, message: &str) {

@@ -64,6 +64,25 @@ impl Star {
             Star::Spoke(hub) => receive_file(hub).doing("get shared memory from rank 0"),
         }
     }
+
+    /// Gives every rank's file to all `ranks`, in rank order.
+    pub fn trade_files(&mut self, own: &File, ranks: usize) -> Result<Vec<File>> {
+        let files: io::Result<Vec<File>> = match self {
+            Star::Hub(spokes) => {
+                let files = [own.try_clone()].into_iter().chain(spokes.iter().map(receive_file));
+                files.collect::<io::Result<Vec<_>>>().and_then(|files| {
+                    for spoke in spokes {
+                        files.iter().try_for_each(|file| send_file(spoke, file))?;
+                    }
+                    Ok(files)
+                })
+            }
+            Star::Spoke(hub) => {
+                send_file(hub, own).and_then(|()| (0..ranks).map(|_| receive_file(hub)).collect())
+            }
+        };
+        files.doing("open the other ranks' files (is `ulimit -n` too low?)")
+    }
 }
 
 /// What a rank says first: the secret, its rank and the job's size.

@@ -51,6 +51,7 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
             _ => TransportKind::Auto,
         },
         reproducible: keys.flag("zeroshard.reproducible"),
+        memory_limit: size("zeroshard.memory_limit"),
         timeout: Duration::from_secs_f64(keys.number("zeroshard.timeout_s").max(1e-9)),
     })
 }

@@ -55,6 +55,8 @@ pub struct Settings {
     pub transport: TransportKind,
     /// Whether summing gradients out of (micro-step, rank) order is an error.
     pub reproducible: bool,
+    /// The host memory that the ranks on one machine may take: `None` for what is free, 0 for any.
+    pub memory_limit: Option<usize>,
     /// How long a rank waits for the others.
     pub timeout: Duration,
 }

@@ -3,6 +3,7 @@
 //! `pass` has forward and backward, `step` the update, and `state` reading and writing weights.
 
 mod checkpoint;
+mod memory;
 mod pass;
 mod start;
 mod state;
@@ -18,7 +19,7 @@ pub use self::step::{StepReport, Update};
 use crate::channel::Channel;
 use crate::config::{Batch, Config, Settings};
 use crate::layout::Layout;
-use crate::memory::MemoryReport;
+use crate::memory::Runner;
 use crate::model::Param;
 use crate::scaler::Scaler;
 use crate::window::Window;
@@ -52,7 +53,7 @@ pub struct Engine {
     config: Config,
     batch: Batch,
     layout: Arc<Layout>,
-    views: bool,
+    runner: Runner,
     /// The link's name, and whether it shares memory.
     link: (&'static str, bool),
     hypers: Hypers,
@@ -130,14 +131,6 @@ impl Engine {
     /// Replaces the hyperparameters of all groups.
     pub fn set_hypers(&mut self, hypers: Vec<Hyper>) {
         self.hypers = Hypers::Live(hypers);
-    }
-
-    /// The bytes that this rank holds.
-    pub fn memory_report(&self) -> MemoryReport {
-        let hypers = self.hypers();
-        let moments =
-            (0..self.layout.params.len()).map(|param| self.moments(param, &hypers).map(<[_]>::len));
-        MemoryReport::new(&self.layout, self.world.rank(), self.views, &moments.collect::<Vec<_>>())
     }
 
     /// The names of `param`'s moments, or `None` if it has no training state.

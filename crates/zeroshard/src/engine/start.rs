@@ -5,13 +5,16 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::Dtype;
 
+use super::memory::{claim, initial_moments};
 use super::{Engine, Hypers, Model, Progress};
+use crate::budget::Room;
 use crate::channel::{Channel, Member};
 use crate::config::{Choice, Config, LossScale, Offload, Settings, TransportKind};
 use crate::error::{Error, Result};
 use crate::executor::{Link, Setup};
 use crate::layout::Layout;
 use crate::ledger::Ledger;
+use crate::memory::{Job, Runner};
 use crate::scaler::Scaler;
 use crate::window::Window;
 use crate::world::World;
@@ -21,12 +24,17 @@ const CALL: &str = "initialize";
 impl Engine {
     /// Shards `model` over `world`. Every rank must call it, and then write the initial weights.
     pub fn new(world: &World, config: &Config, model: Model) -> Result<Self> {
+        Self::within(world, config, model, Room::default())
+    }
+
+    /// The same, for a front end that knows more of the memory than the system does.
+    pub fn within(world: &World, config: &Config, model: Model, room: Room) -> Result<Self> {
         let settings = config.settings();
         let mut channel = world.channel();
         channel.link.set_timeout(settings.timeout);
         // First, so that whatever is refused below is refused on every rank.
         check_alike(&mut channel, &describe(settings, &model))?;
-        check_support(settings, &*channel.link)?;
+        check_support(settings, &*channel.link, &model)?;
         let batch = config.batch(world.size())?;
         if let (Hypers::Scheduled(groups), Some(Choice::BuiltIn(schedule))) =
             (&model.hypers, &settings.scheduler)
@@ -37,8 +45,11 @@ impl Engine {
         let Model { params, hypers, views } = model;
         let count = params.len();
         let layout = Arc::new(Layout::new(params, settings, world.size()));
-        let setup =
-            Setup { engine: channel.created, rank: world.rank(), layout: &layout, settings, views };
+        let (rank, runner) = (world.rank(), Runner::of(channel.link.name(), views));
+        let (accumulation, moments) = (batch.accumulation, &initial_moments(&layout, &hypers));
+        let job = Job { layout: &layout, settings, runner, accumulation, moments };
+        let homes = &claim(&mut channel, CALL, (&job, &layout), rank, room)?;
+        let setup = Setup { engine: channel.created, rank, layout: &layout, settings, homes };
         let executor = channel.guard(CALL, |channel| channel.link.executor(&setup))?;
         let id = channel.add(Member {
             layout: Arc::clone(&layout),
@@ -55,7 +66,7 @@ impl Engine {
             config: config.clone(),
             batch,
             layout,
-            views,
+            runner,
             link: (channel.link.name(), channel.link.shares_memory()),
             hypers,
             window: Window::new(batch.accumulation),
@@ -113,11 +124,8 @@ impl Engine {
             ("optimizer", optimizer.map_or(own_optimizer, str::to_owned)),
             ("schedule", schedule.map_or(own_schedule, str::to_owned)),
             ("clipping", settings.clip.map_or("off".into(), |norm| format!("at norm {norm}"))),
-            (
-                "offload",
-                if settings.offload_optimizer == Offload::None { "" } else { "optimizer on cpu" }
-                    .into(),
-            ),
+            ("offload", self.describe_offload()),
+            ("memory", self.describe_memory()),
             ("\"auto\"", autos.collect::<Vec<_>>().join(", ")),
             ("no effect", self.config.no_effect().join(", ")),
         ];
@@ -133,7 +141,9 @@ impl Engine {
     }
 }
 
-fn check_support(settings: &Settings, link: &dyn Link) -> Result<()> {
+fn check_support(settings: &Settings, link: &dyn Link, model: &Model) -> Result<()> {
+    let (Hypers::Scheduled(groups) | Hypers::Live(groups)) = &model.hypers;
+    let lacks_kernels = groups.is_empty() && model.params.iter().any(|param| param.group.is_some());
     let asked = format!("{:?}", settings.transport).to_lowercase();
     let problem = if settings.transport != TransportKind::Auto && asked != link.name() {
         format!(
@@ -146,11 +156,12 @@ fn check_support(settings: &Settings, link: &dyn Link) -> Result<()> {
              promises equal results only to rounding; turn it off, or run on one machine's CPUs",
             link.name()
         )
-    } else if [&settings.offload_optimizer, &settings.offload_param]
-        .iter()
-        .any(|to| matches!(to, Offload::Nvme { .. }))
+    } else if lacks_kernels
+        && [&settings.offload_optimizer, &settings.offload_param]
+            .iter()
+            .any(|to| matches!(to, Offload::Nvme { .. }))
     {
-        "offload to nvme is not supported; set the device to \"cpu\" or \"none\"".into()
+        "offload to nvme needs a built-in optimizer; choose one, or offload to \"cpu\"".into()
     } else {
         return Ok(());
     };

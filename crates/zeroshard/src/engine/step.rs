@@ -8,6 +8,7 @@ use crate::agreement::{JOIN, STEP};
 use crate::config::{Choice, Settings};
 use crate::error::{Error, Result};
 use crate::executor::Fault;
+use crate::host::Shards;
 use crate::scaler::Stuck;
 use crate::window::Share;
 
@@ -183,7 +184,7 @@ impl Engine {
         })
     }
 
-    /// Updates buffers in host memory with our kernels. Where the optimizer has none, the front end
+    /// Updates buffers on the host with our kernels. Where the optimizer has none, the front end
     /// has updated the masters, and they are only cast.
     pub fn run_kernels(&self, update: &Update) -> Result<()> {
         let steps =
@@ -191,17 +192,24 @@ impl Engine {
         let (lambs, others): (Vec<_>, Vec<_>) =
             steps.partition(|(_, step)| matches!(step.hyper.rule, Rule::Lamb { .. }));
         let foreign = update.params.iter().filter(|&&param| self.step_of(update, param).is_none());
-        let squares = self.with_shards(|shards| {
-            foreign.for_each(|&param| shards.narrow(param));
-            others.iter().for_each(|(param, step)| shards.update(*param, step));
-            lambs.iter().map(|(param, step)| (*param, shards.lamb_moments(*param, step))).collect()
+        let squares = self.work_on_shards(|shards| {
+            shards.narrow(foreign.copied())?;
+            shards.update(&others)?;
+            shards.lamb_moments(&lambs)
         })?;
         let trusts = self.trust_ratios(update, squares)?;
-        self.with_shards(|shards| {
-            for (&(param, step), trust) in lambs.iter().zip(trusts) {
-                shards.update(param, &Step { trust, ..step });
-            }
-        })
+        let lambs = lambs.iter().zip(trusts);
+        let lambs = lambs.map(|(&(param, step), trust)| (param, Step { trust, ..step }));
+        self.work_on_shards(|shards| shards.update(&lambs.collect::<Vec<_>>()))
+    }
+
+    /// A disk may fail in `action`, and the other ranks must then hear of it.
+    fn work_on_shards<T>(
+        &self,
+        action: impl FnOnce(&mut Shards) -> zeroshard_comm::Result<T>,
+    ) -> Result<T> {
+        let outcome = self.with_shards(action)?;
+        self.channel().guard("the update", |_| outcome)
     }
 
     /// Lamb's factors, from the squares of this rank's pieces of each weight and of its update.

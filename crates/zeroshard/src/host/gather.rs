@@ -2,6 +2,7 @@
 
 use zeroshard_comm::Result;
 
+use super::homes::Lane;
 use super::{Host, Lease, Span, in_bytes, rounds};
 use crate::world::lock;
 
@@ -14,24 +15,32 @@ impl Host {
         if self.peers.is_empty() && bucket.cut.is_some() {
             self.trade_pieces(index, target)?;
         } else if let Some(target) = target {
-            self.copy_pieces(index, target);
+            self.copy_pieces(index, target)?;
         }
         Ok(lease)
     }
 
-    /// Copies straight out of the owners' memory, without their help.
-    fn copy_pieces(&self, bucket: usize, target: &mut [u8]) {
+    /// Copies straight out of the owners' memory or files, without their help.
+    fn copy_pieces(&self, bucket: usize, target: &mut [u8]) -> Result<()> {
         let (layout, bucket) = (&self.layout, &self.layout.buckets[bucket]);
         let owners = if bucket.cut.is_some() { 0..layout.ranks } else { self.rank..self.rank + 1 };
         for &param in &bucket.params {
             let target = &mut target[layout.places[param].offset * bucket.dtype.size()..];
             for owner in owners.clone() {
-                let peer = self.peers.get(owner).and_then(Option::as_ref);
-                let source = peer.map_or(self.shards.weights(), |peer| peer.bytes());
-                target[in_bytes(&layout.piece(param, owner).range, bucket.dtype.size())]
-                    .copy_from_slice(&source[self.shards.weight_bytes(param, owner)]);
+                let elements = layout.piece(param, owner).range;
+                let target = &mut target[in_bytes(&elements, bucket.dtype.size())];
+                let bytes = self.shards.homes.piece(param, Lane::Weights, owner);
+                let file = self.files.get(owner).filter(|_| !bucket.kept);
+                match (file, self.peers.get(owner).and_then(Option::as_ref)) {
+                    (Some(file), _) => file.read(bytes.start, target)?,
+                    (None, Some(peer)) => target.copy_from_slice(&peer.bytes()[bytes]),
+                    (None, None) => {
+                        self.shards.copy_out(param, Lane::Weights, &(0..elements.len()), target)?;
+                    }
+                }
             }
         }
+        Ok(())
     }
 
     /// Sends this rank's shard to all, and keeps what arrives if there is a `target`.
@@ -46,9 +55,8 @@ impl Host {
                 bucket.params.iter().filter_map(span).collect::<Vec<_>>()
             };
             for (param, span) in spans(self.rank) {
-                let piece = &self.shards.weights()[self.shards.weight_bytes(param, self.rank)];
-                transport.outbox()[in_bytes(&span.in_round, size)]
-                    .copy_from_slice(&piece[in_bytes(&span.in_piece, size)]);
+                let outbox = &mut transport.outbox()[in_bytes(&span.in_round, size)];
+                self.shards.copy_out(param, Lane::Weights, &span.in_piece, outbox)?;
             }
             transport.all_gather(round.len() * size)?;
             let Some(target) = target.as_deref_mut() else { continue };
@@ -67,14 +75,14 @@ impl Host {
         let mut copied = false;
         for &index in buckets {
             let bucket = &self.layout.buckets[index];
-            if !self.shards.is_viewed(index) || bucket.cut.is_none() {
+            if !self.shards.homes.is_viewed(index) || bucket.cut.is_none() {
                 continue;
             }
             copied = true;
             for (owner, peer) in self.peers.iter().enumerate() {
                 let Some(peer) = peer else { continue };
                 for &param in &bucket.params {
-                    let bytes = self.shards.weight_bytes(param, owner);
+                    let bytes = self.shards.homes.piece(param, Lane::Weights, owner);
                     self.shards.weights_mut()[bytes.clone()].copy_from_slice(&peer.bytes()[bytes]);
                 }
             }

@@ -1,21 +1,26 @@
-//! The host executor: buffers in host memory, our kernels, and a host transport.
+//! The host executor: buffers in host memory or on disk, our kernels, and a host transport.
 
 mod gather;
+mod homes;
 mod pool;
 mod reduce;
 mod shards;
+mod stream;
+mod update;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use zeroshard_comm::{PeerMemory, Result, Transport};
+use zeroshard_comm::{DiskFile, PeerMemory, Result, Transport};
 use zeroshard_kernels::{Floats, Squares};
 
+pub use self::homes::{Extent, Homes};
 pub use self::pool::Lease;
 use self::pool::Pool;
 use self::reduce::Held;
 pub use self::shards::{Region, Shards};
+pub(crate) use self::stream::STREAM_BYTES;
 use crate::executor::{Executor, Fault, Gradient, Link, Reduction, Setup, Slot};
 use crate::layout::{Layout, Piece};
 use crate::world::lock;
@@ -53,17 +58,20 @@ impl Link for HostLink {
 
     fn executor(&mut self, setup: &Setup<'_>) -> Result<Box<dyn Executor>> {
         let mut peers = Vec::new();
-        let shards = Shards::new(setup, setup.views, |len| {
+        let shards = Shards::new(setup, |len| {
             let shared = lock(&self.0).share(len)?;
             peers = shared.peers;
             Ok(shared.own)
         })?;
+        let weight_file = setup.homes.weight_file.as_ref();
+        let files = weight_file.map(|own| lock(&self.0).share_files(own)).transpose()?;
         Ok(Box::new(Host {
             transport: Arc::clone(&self.0),
             layout: Arc::clone(setup.layout),
             rank: setup.rank,
             shards,
             peers,
+            files: files.unwrap_or_default(),
             pool: Pool::new(setup.layout)?,
             held: None,
             fault: None,
@@ -78,6 +86,8 @@ struct Host {
     shards: Shards,
     /// The other ranks' weights, laid out like this rank's. Empty if ranks share no memory.
     peers: Vec<Option<PeerMemory>>,
+    /// Every rank's weights on disk. Empty if there are none, or ranks share no memory.
+    files: Vec<DiskFile>,
     pool: Pool,
     held: Option<Held>,
     fault: Option<Fault>,
@@ -97,12 +107,11 @@ impl Executor for Host {
     }
 
     fn activate(&mut self, bucket: usize) -> Result<()> {
-        self.shards.activate(bucket);
-        Ok(())
+        self.shards.activate(bucket)
     }
 
     fn measure(&mut self, params: &[usize]) -> Result<(Squares, Option<Fault>)> {
-        Ok((self.shards.grad_squares(params), self.fault.take()))
+        Ok((self.shards.grad_squares(params)?, self.fault.take()))
     }
 
     fn publish(&mut self, buckets: &[usize]) -> Result<()> {
@@ -111,12 +120,11 @@ impl Executor for Host {
     }
 
     fn read(&mut self, param: usize, slot: Slot) -> Result<Vec<f32>> {
-        Ok(self.shards.read(param, slot))
+        self.shards.read(param, slot)
     }
 
     fn write(&mut self, param: usize, slot: Slot, piece: Floats<'_>) -> Result<()> {
-        self.shards.write(param, slot, piece);
-        Ok(())
+        self.shards.write(param, slot, piece)
     }
 
     fn shards(&mut self) -> Option<&mut Shards> {

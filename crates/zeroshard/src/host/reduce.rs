@@ -5,6 +5,7 @@ use std::ops::Range;
 use zeroshard_comm::{Memory, Result, Transport};
 use zeroshard_kernels::{Cpu, Dtype, Floats, Term};
 
+use super::homes::Lane;
 use super::{Host, Shards, Span, in_bytes, rounds};
 use crate::executor::{Fault, Gradient, Reduction, Sender, Summand};
 use crate::layout::{ALIGN, Layout};
@@ -55,7 +56,7 @@ impl Host {
         let (layout, me) = (&self.layout, self.rank);
         let bucket = &layout.buckets[reduction.bucket];
         let summands = &reduction.summands;
-        self.shards.activate(reduction.bucket);
+        self.shards.activate(reduction.bucket)?;
 
         let dtype_of = |sender: &Sender| if sender.held { Dtype::F32 } else { bucket.dtype };
         let senders = summands.iter().flat_map(|summand| &summand.senders);
@@ -105,20 +106,26 @@ impl Host {
             }
             for (summand, values) in summands.iter().zip(&mine) {
                 let Some(span) = span(summand.param, me) else { continue };
-                let terms = summand.senders.iter().map(|sender| {
-                    let values = match values {
-                        Some(values) if sender.rank == me => values.slice(span.in_param.clone()),
-                        _ => Floats::new(dtype_of(sender), transport.inbox(sender.rank))
-                            .slice(span.in_round.clone()),
-                    };
-                    Term { values, weight: sender.factor }
-                });
-                let terms: Vec<_> = terms.collect();
-                let sum = &mut self.shards.grad_mut(summand.param)[span.in_piece.clone()];
-                if let Some(culprit) = Cpu::best().sum(sum, &terms, summand.fresh) {
-                    let fault = Fault { param: summand.param, rank: summand.senders[culprit].rank };
-                    self.fault = self.fault.into_iter().chain([fault]).min();
-                }
+                let add = |part: Range<usize>, sum: &mut [u8]| {
+                    let terms = summand.senders.iter().map(|sender| {
+                        let values = match values {
+                            Some(values) if sender.rank == me => {
+                                values.slice(span.in_param.clone())
+                            }
+                            _ => Floats::new(dtype_of(sender), transport.inbox(sender.rank))
+                                .slice(span.in_round.clone()),
+                        };
+                        Term { values: values.slice(part.clone()), weight: sender.factor }
+                    });
+                    let (sum, terms) = (bytemuck::cast_slice_mut(sum), terms.collect::<Vec<_>>());
+                    if let Some(culprit) = Cpu::best().sum(sum, &terms, summand.fresh) {
+                        let rank = summand.senders[culprit].rank;
+                        let fault = Fault { param: summand.param, rank };
+                        self.fault = self.fault.into_iter().chain([fault]).min();
+                    }
+                };
+                let sums = (summand.param, Lane::Grads);
+                self.shards.modify(sums, &span.in_piece, summand.fresh, add)?;
             }
             if split {
                 let spans = |rank| {
@@ -142,14 +149,16 @@ fn trade_sums(
 ) -> Result<()> {
     let me = transport.rank();
     for (param, span) in spans(me) {
-        transport.outbox()[in_bytes(&span.in_round, 4)]
-            .copy_from_slice(bytemuck::cast_slice(&shards.grad_mut(param)[span.in_piece]));
+        let outbox = &mut transport.outbox()[in_bytes(&span.in_round, 4)];
+        shards.copy_out(param, Lane::Grads, &span.in_piece, outbox)?;
     }
     transport.all_gather(4 * len)?;
     for rank in (0..transport.size()).filter(|&rank| rank != me) {
         for (param, span) in spans(rank) {
-            bytemuck::cast_slice_mut(&mut shards.grad_mut(param)[span.in_piece])
-                .copy_from_slice(&transport.inbox(rank)[in_bytes(&span.in_round, 4)]);
+            let sums = &transport.inbox(rank)[in_bytes(&span.in_round, 4)];
+            shards.modify((param, Lane::Grads), &span.in_piece, true, |part, own| {
+                own.copy_from_slice(&sums[in_bytes(&part, 4)]);
+            })?;
         }
     }
     Ok(())

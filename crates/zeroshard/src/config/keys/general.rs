@@ -93,6 +93,8 @@ pub const KEYS: &[Key] = &[
         "The transport asked for: shared memory, torch.distributed or MPI."),
     key("zeroshard.reproducible", Flag, "false",
         "Summing gradients out of (micro-step, rank) order is an error."),
+    key("zeroshard.memory_limit", COUNT, "what is free",
+        "Bytes of host memory that the ranks on one machine may plan to take; 0 is no check."),
     key("zeroshard.timeout_s", Number(SECONDS), "600", "Seconds that a rank waits for the others."),
     key("zeroshard.max_skipped_steps", COUNT, "10",
         "Steps in a row that may be skipped for a cause that the loss scale can't cure."),

@@ -139,11 +139,14 @@ impl Engine {
             match (from, executor.shards()) {
                 // Host memory takes each block while it is still in the cache.
                 (Some((saved, kind)), Some(shards)) => {
-                    let mut at = 0;
+                    let (mut at, mut written) = (0, Ok(()));
                     files.visit(saved, kind, range, |part| {
-                        shards.write_at(param, slot, at, part);
+                        if written.is_ok() {
+                            written = shards.write_at(param, slot, at, part);
+                        }
                         at += part.numel();
                     })?;
+                    written?;
                 }
                 (Some((saved, kind)), None) => {
                     executor.write(param, slot, files.read(saved, kind, range, &mut room)?)?;

@@ -193,8 +193,8 @@ impl Engine {
     ) -> Result<()> {
         let mut channel = self.channel();
         let executor = &mut channel.member(self.id).executor;
-        match executor.shards() {
-            Some(shards) => look(shards.view(param, slot)),
+        match executor.shards().and_then(|shards| shards.view(param, slot)) {
+            Some(piece) => look(piece),
             None => look(executor.read(param, slot)?.as_slice().into()),
         }
     }

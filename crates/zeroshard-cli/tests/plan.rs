@@ -1,0 +1,123 @@
+//! `zeroshard plan`: its arithmetic against ZeRO's formulas, its sources of shapes, and bad input.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+/// Runs in `folder` with `config`. Gives the output, or the one line of error.
+fn plan(folder: &Path, config: &Value, line: &str) -> Result<String, String> {
+    fs::write(folder.join("ds.json"), config.to_string()).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_zeroshard"));
+    command.args(["plan", "--config", "ds.json"]).args(line.split(' '));
+    let output = command.env("HF_HUB_CACHE", folder).current_dir(folder).output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+    assert_eq!(stderr.lines().count(), usize::from(!output.status.success()), "{line}: {stderr}");
+    if output.status.success() { Ok(stdout) } else { Err(stderr) }
+}
+
+fn json_in(folder: &Path, config: &Value, line: &str) -> Value {
+    serde_json::from_str(&plan(folder, config, &format!("{line} --json")).unwrap()).unwrap()
+}
+
+fn json_of(config: &Value, line: &str) -> Value {
+    json_in(tempfile::tempdir().unwrap().path(), config, line)
+}
+
+fn bf16(zero: Value) -> Value {
+    json!({"bf16": {"enabled": true}, "optimizer": {"type": "AdamW"}, "zero_optimization": zero})
+}
+
+#[track_caller]
+fn assert_near(value: &Value, want: f64) {
+    assert!((value.as_f64().unwrap() - want).abs() <= 1e-3 * want, "{value} is not {want}");
+}
+
+#[test]
+fn the_stages_follow_the_papers_formulas_with_fp32_gradients() {
+    let all = json_of(&bf16(json!({"stage": 2})), "--ranks 64 --params 7.5B");
+    let (model, shard) = (7.5e9, 7.5e9 / 64.0);
+    let kept = 2.0 * model + 16.0 * shard;
+    for (stage, want) in [18.0 * model, kept, kept, 18.0 * shard + 4.0 * 75e6].iter().enumerate() {
+        assert_near(&all["stages"][stage]["device_bytes"], *want);
+    }
+    assert_eq!((&all["stage"], &all["ranks"]), (&json!(2), &json!(64)));
+    assert_eq!(all["device_bytes"], all["stages"][2]["device_bytes"]);
+    assert_eq!((&all["host_bytes"], &all["disk_bytes"]), (&json!(0), &json!(0)));
+    // Stage 3 sends half as much again.
+    assert_near(&all["sent_bytes_per_step"], 4.0 * 63.0 * shard);
+    assert_near(&all["stages"][3]["sent_bytes_per_step"], 6.0 * 63.0 * shard);
+}
+
+#[test]
+fn offload_moves_bytes_to_the_host_and_the_disk() {
+    let nvme = json!({"device": "nvme", "nvme_path": "/nowhere"});
+    let zero = json!({"stage": 3, "offload_optimizer": nvme, "offload_param": {"device": "cpu"}});
+    let all = json_of(&bf16(zero), "--ranks 4096 --params 405e9 --on gpu");
+    let (shard, kinds) = (405e9 / 4096.0, &all["bytes_by_kind"]);
+    assert_near(&all["disk_bytes"], 16.0 * shard);
+    assert_near(&all["host_bytes"], 2.0 * shard + f64::from(15 << 20));
+    assert_near(&kinds["gathered"], 3.0 * 2.0 * 405e9 / 1509.0);
+    assert_eq!(all["stages"][0]["disk_bytes"], 0);
+}
+
+#[test]
+fn the_table_marks_the_configs_stage_and_says_what_it_leaves_out() {
+    let (folder, config) =
+        (tempfile::tempdir().unwrap(), json!({"zero_optimization": {"stage": 1}}));
+    let text = plan(folder.path(), &config, "--ranks 2 --params 1,000,000 --on burn").unwrap();
+    for part in ["*     1     12.00 MB", "Activations are not", "Adam's state", "Burn has its own"]
+    {
+        assert!(text.contains(part), "{part:?} is not in {text}");
+    }
+}
+
+#[test]
+fn a_model_gives_the_same_plan_from_its_weights_and_from_its_config() {
+    let (scratch, config) = (tempfile::tempdir().unwrap(), bf16(json!({"stage": 3})));
+    let repository = scratch.path().join("models--me--tiny");
+    let folder = repository.join("snapshots/abc");
+    fs::create_dir_all(&folder).and(fs::create_dir(repository.join("refs"))).unwrap();
+    fs::write(repository.join("refs/main"), "abc").unwrap();
+    let llama = json!({"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2,
+        "num_key_value_heads": 1, "intermediate_size": 16, "vocab_size": 10,
+        "num_hidden_layers": 1, "tie_word_embeddings": true});
+    fs::write(folder.join("config.json"), llama.to_string()).unwrap();
+    let from_config = json_in(scratch.path(), &config, "--ranks 2 --model me/tiny");
+    assert_eq!(from_config["params"], 80 + 2 * 64 + 2 * 32 + 3 * 128 + 3 * 8);
+
+    let zeros = [0; 2400];
+    let view = |dtype, len: usize| TensorView::new(dtype, vec![len], &zeros[..4 * len]).unwrap();
+    let tensors = [("embed", 80), ("lm_head.weight", 80), ("rest", 600)];
+    let tensors = tensors.map(|(name, len)| (name, view(Dtype::F32, len)));
+    let tensors = tensors.into_iter().chain([("steps", view(Dtype::I32, 5))]);
+    fs::write(folder.join("model.safetensors"), safetensors::serialize(tensors, None).unwrap())
+        .unwrap();
+    assert_eq!(json_in(&folder, &config, "--ranks 2 --model ."), from_config);
+}
+
+#[test]
+fn bad_input_is_one_line_with_a_remedy() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("cut.safetensors"), [9, 0, 0, 0, 0, 0, 0, 0, b'{']).unwrap();
+    for (line, cause) in [
+        ("--ranks 2", "--params"),
+        ("--ranks 2 --params 1B --model .", "cannot be used with"),
+        ("--ranks 0 --params 1B", "--ranks must be from 1"),
+        ("--ranks 3 --params 1B", "train_batch_size 8 is not a multiple of 3 ranks"),
+        ("--ranks 2 --params 7,5B", "such as 7.5e9"),
+        ("--ranks 2 --params 7.5", "such as 7.5e9"),
+        ("--ranks 2 --params -1", "such as 7.5e9"),
+        ("--ranks 2 --params nan", "such as 7.5e9"),
+        ("--ranks 2 --params 1e30", "from 1 to 100T"),
+        ("--ranks 2 --model me/absent", "hf download me/absent"),
+        ("--ranks 2 --model .", "save the model as safetensors"),
+        ("--ranks 2 --model cut.safetensors", "truncated or damaged"),
+    ] {
+        let message = plan(folder.path(), &json!({"train_batch_size": 8}), line).unwrap_err();
+        assert!(message.contains(cause), "{line}: {message}");
+    }
+}
