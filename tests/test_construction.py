@@ -69,6 +69,11 @@ def llama_loss(model, batch):
     return model(ids, labels=ids).loss
 
 
+def save(model, folder, **options):
+    model.save_pretrained(folder, is_main_process=rank() == 0, **options)
+    torch.distributed.barrier()
+
+
 def check_twin(model, plain, loss_of, settings=SETTINGS, **arguments):
     optimizer = sgd(model.parameters())
     engine = zeroshard.initialize(model=model, optimizer=optimizer, config=settings, **arguments)[0]
@@ -114,9 +119,9 @@ def test_writes_between_the_block_and_initialize_take_effect():
 @on_ranks(2)
 def test_from_pretrained_works_inside(tmp_path):
     plain = build(llama)
-    plain.save_pretrained(tmp_path / str(rank()), is_main_process=True)
+    save(plain, tmp_path)
     with Init(config_dict_or_path=SETTINGS):
-        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "0")
+        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     check_twin(model, plain, llama_loss)
 
 
@@ -144,8 +149,7 @@ def test_ranks_that_build_different_models_are_told():
 @on_ranks(2)
 def test_a_meta_model_takes_its_weights_from_a_folder(transport, shard_size, tmp_path):
     plain = build(llama)
-    plain.save_pretrained(tmp_path, max_shard_size=shard_size)
-    torch.distributed.barrier()
+    save(plain, tmp_path, max_shard_size=shard_size)
     with torch.device("meta"):
         model = llama()
     check_twin(model, plain, llama_loss, config(transport), weights=tmp_path)
@@ -154,12 +158,14 @@ def test_a_meta_model_takes_its_weights_from_a_folder(transport, shard_size, tmp
 
 @on_ranks(2)
 def test_weights_that_do_not_fit_are_refused_by_name(tmp_path):
-    def refused(message, model, path=tmp_path / f"{rank()}.safetensors"):
+    own = tmp_path / f"{rank()}.safetensors"
+
+    def refused(message, model, path=own):
         with pytest.raises((ValueError, RuntimeError), match=message):
             zeroshard.initialize(model=model, config=SETTINGS, weights=path)
         assert all(param.is_meta for param in model.parameters())
 
-    save_file(mlp().state_dict(), tmp_path / f"{rank()}.safetensors")
+    save_file(mlp().state_dict(), own)
     with torch.device("meta"):
         fitting, wider, deeper, masked = mlp(), mlp(7, 14, 5), mlp(7, 13, 5, 2), mlp()
         masked.register_buffer("mask", torch.ones(3), persistent=False)
@@ -167,4 +173,4 @@ def test_weights_that_do_not_fit_are_refused_by_name(tmp_path):
     refused(r"0\.weight in shape \[13, 7\], but the model in \[14, 7\]", wider)
     refused(r"lacks 4\.weight", deeper)
     refused("the buffer mask is on the meta device", masked)
-    refused("neither a folder nor a file", fitting, tmp_path / "0.safetensors" / ("." * rank() * 3))
+    refused("neither a folder nor a file", fitting, own if rank() == 0 else tmp_path / "absent")

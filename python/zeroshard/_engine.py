@@ -178,8 +178,14 @@ class Engine(CheckpointCalls, nn.Module):
         return state
 
     def memory_report(self) -> dict[str, Any]:
-        """The bytes of training state that this rank holds, by kind."""
-        report: dict[str, Any] = json.loads(self._parts.core.memory_report())
+        """The bytes that this rank holds by kind and by place, and their ``peak``."""
+        parts, own = self._parts, 0
+        if parts.foreign is not None:
+            states = parts.foreign.inner.state.values()
+            own = sum(v.nbytes for state in states for v in state.values() if torch.is_tensor(v))
+        report: dict[str, Any] = json.loads(parts.core.memory_report())
+        for key in ("moments", "host" if parts.executor.offloaded else "device", "peak"):
+            report[key] += own
         return report
 
     def destroy(self) -> None:

@@ -93,6 +93,11 @@ def check_layout(
     No list of optimizers would be complete, so this tries it on two small matrices.
     """
     name = type(optimizer).__name__
+    if any("nvme" in settings[section] for section in ("offload_optimizer", "offload_param")):
+        raise ValueError(
+            f"{name}, as configured, keeps its state in memory, so it can't be offloaded to nvme; "
+            'use Adam, AdamW, SGD, Adagrad, Lion or Lamb, or offload to "cpu"'
+        )
     for number, group in enumerate(optimizer.param_groups):
         trial = _Trial(optimizer, number, device)
         try:

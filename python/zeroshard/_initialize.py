@@ -1,6 +1,7 @@
 """``initialize``, with DeepSpeed's arguments and results."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,6 +34,7 @@ def initialize(
     config_params: ConfigLike | None = None,
     *,
     process_group: dist.ProcessGroup | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> tuple[Engine, Any, Any, Any]:
     """Shards ``model`` in place, starting from rank 0's weights. Every rank must call it.
 
@@ -46,6 +48,8 @@ def initialize(
             config's, and the engine steps it.
         config: A DeepSpeed config, as a dict or a path. ``config_params`` is an older name.
         process_group: The ranks to shard over. The default is all of them.
+        weights: A safetensors folder or file to start from, one tensor at a time. The model may
+            then be on the meta device.
 
     Returns:
         The engine, the optimizer, the loader and the scheduler. Those that don't apply are None.
@@ -82,7 +86,7 @@ def initialize(
         micro, drop_last = checked.batch(group.size())[0], settings["dataloader_drop_last"]
         loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
 
-    parts = assemble(model, optimizer, checked, group)
+    parts = assemble(model, optimizer, checked, group, weights)
     if group.rank() == 0:
         logger.info(parts.core.summary(own_optimizer, own_schedule))
     return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler

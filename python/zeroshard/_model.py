@@ -27,6 +27,15 @@ def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
+def check_has_values(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise ValueError(
+                f"{name} is on the meta device and has no values; pass weights= with a "
+                "safetensors folder, or build the model under zeroshard.zero.Init"
+            )
+
+
 def describe(
     model: nn.Module,
     params: dict[str, nn.Parameter],

@@ -1,5 +1,6 @@
 """Puts together the parts behind one engine, in the order in which they need each other."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from ._executor import Executor, HostExecutor
 from ._foreign import Foreign, check_layout
 from ._forward import Forward
 from ._plan import Plan
+from ._room import room
+from ._stored import Stored
 from ._torch_executor import TorchExecutor
 from ._weights import Weights
 from ._world import World
@@ -40,15 +43,26 @@ class Parts:
 
 
 def assemble(
-    model: nn.Module, optimizer: Optimizer | None, config: _core.Config, group: dist.ProcessGroup
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    config: _core.Config,
+    group: dist.ProcessGroup,
+    path: str | os.PathLike[str] | None,
 ) -> Parts:
     """Everything that can be refused is refused before the model is touched."""
     settings = _config.settings(config)
     shapes = repr([(name, b.shape, b.dtype) for name, b in _model.buffers(model).items()])
-    facts = {"problems": "none", "buffers": f"those with checksum {crc32(shapes.encode()):x}"}
+    facts = {
+        "problems": "none",
+        "weights": "none" if path is None else "a path",
+        "buffers": f"those with checksum {crc32(shapes.encode()):x}",
+    }
     try:
         params = _model.parameters(model)
         Weights.check_unowned(params)
+        stored = None if path is None else Stored(model, path, warn=group.rank() == 0)
+        if stored is None:
+            _model.check_has_values(model)
         device, transport = _placement(params, settings["transport"])
         groups = optimizer.param_groups if optimizer is not None else []
         specs = _model.describe(model, params, groups, settings["precision"])
@@ -62,7 +76,9 @@ def assemble(
         raise
 
     world = World.join(group, transport, settings["timeout"], facts)
-    core: _core.Engine = world.run(world.core.engine(config, specs, hypers))
+    core: _core.Engine = world.run(
+        world.core.engine(config, specs, hypers, room(params.values(), device))
+    )
     number, layout = core.plan()
     plan = Plan(layout)
     executor: Executor
@@ -75,7 +91,7 @@ def assemble(
     if optimizer is not None:
         foreign = Foreign(optimizer, plan, weights.index_of, executor) if is_foreign else None
         optimizer.state.clear()
-    weights.take_over(model)
+    weights.take_over(model, stored)
 
     context = _cpu16.context(device, {bucket.dtype for bucket in plan.buckets})
     backward = Backward(world, core, executor, weights, context, settings["precision"] == "fp16")
@@ -103,9 +119,10 @@ def _placement(params: dict[str, nn.Parameter], transport: str) -> tuple[torch.d
         raise ValueError("the model has no parameters, so there is nothing to shard")
     if transport == "mpi":
         raise ValueError('zeroshard.transport "mpi" is for Rust programs; set it to "auto"')
-    devices = {param.device for param in params.values()} - {torch.device("cpu")}
-    if torch.device("meta") in devices:
-        raise ValueError("the model is on the meta device and has no values; build it on the CPU")
+    devices = {param.device for param in params.values()} - {
+        torch.device("cpu"),
+        torch.device("meta"),
+    }
     if len(devices) > 1:
         raise ValueError(f"the model is on {len(devices)} devices; give each rank one")
     if transport == "shm" and devices:

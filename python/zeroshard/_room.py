@@ -10,7 +10,7 @@ from ._construction import slot_of
 
 
 def room(params: Iterable[nn.Parameter], device: torch.device) -> tuple[int | None, int]:
-    """A ``Room`` of Rust's: what is free on an accelerator, and what the model frees on the host."""
+    """A ``Room`` of Rust's: the free bytes of an accelerator, and the model's on the host."""
     on_host = on_device = 0
     for param in params:
         if (slot := slot_of(param)) is not None:

@@ -94,7 +94,7 @@ class Stored:
         if not param.is_meta:
             param.data = value.to(dtype)
             return
-        # Optimizers and tied modules hold this very object, and `.data` can't leave the meta device.
+        # Optimizers and tied modules hold this object, and `.data` can't leave the meta device.
         real = nn.Parameter(value.to(dtype), param.requires_grad)
         real.__class__ = type(param)
         vars(real).update(vars(param))
@@ -136,7 +136,9 @@ def _initialised(model: nn.Module, path: str, leaf: str, start: int) -> Tensor:
     ]
     try:
         for table, old in tables:
-            stand_ins = {k: torch.empty_like(t, device="meta") for k, t in old.items() if t is not None}
+            stand_ins = {
+                k: torch.empty_like(t, device="meta") for k, t in old.items() if t is not None
+            }
             table.update(stand_ins)
         buffer = module.get_buffer(leaf)
         module._buffers[leaf] = torch.full_like(buffer, start, device="cpu")

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _core, _model
+from ._construction import slot_of
 from ._executor import Executor
 from ._plan import Bucket, Plan
 from ._sharded import ShardedStore
+from ._stored import Stored
 from ._tensors import on_host, pointer, view
 from ._world import World
 
@@ -52,10 +54,14 @@ class Weights:
                 "engine.destroy() first"
             )
 
-    def take_over(self, model: nn.Module) -> None:
+    def take_over(self, model: nn.Module, stored: Stored | None) -> None:
         """Starts from rank 0's values, and frees each original as it goes."""
         for place, name, param in zip(self._plan.params, self.names, self.params, strict=True):
             self._world.run(self._core.meet("initialize", None))
+            if (slot := slot_of(param)) is not None:
+                slot.restore()
+            if stored is not None:
+                stored.fill(param, read=self._world.rank == 0)
             value = param.data.to(self._device).contiguous()
             # Ranks agree on the dtype that they compute in, not on the one that they loaded.
             value = value.float() if self._world.size > 1 else value
@@ -70,6 +76,8 @@ class Weights:
                 self.store.add(name, param, place, nan)
         self._publish("initialize", range(len(self.params)))
 
+        if stored is not None:
+            stored.fill_buffers(model)
         _model.move_buffers(model, self._device)
         for buffer in _model.buffers(model).values():
             self._broadcast_in_place(buffer, 0)

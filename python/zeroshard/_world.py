@@ -42,11 +42,12 @@ class World:
         machines, all_facts = zip(*map(json.loads, notes), strict=True)
         for key in all_facts[0]:
             if other := next(
-                (r for r, f in enumerate(all_facts) if f[key] != all_facts[0][key]), 0
+                (r for r, f in enumerate(all_facts) if f.get(key) != all_facts[0][key]), 0
             ):
                 raise _core.RanksError(
                     f"the ranks have different {key}: rank 0 has {all_facts[0][key]}, but rank "
-                    f"{other} has {all_facts[other][key]}; pass one model and config on all ranks"
+                    f"{other} has {all_facts[other].get(key)}; pass one model and config on all "
+                    "ranks"
                 )
         shared = transport != "torch" and len(set(machines)) == 1
         if transport == "shm" and not shared:

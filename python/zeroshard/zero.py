@@ -1,15 +1,112 @@
 """Working with sharded parameters, under the names that ``deepspeed.zero`` has."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ContextDecorator, ExitStack
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
+from . import _config, _core
+from ._config import ConfigLike
+from ._construction import Construction, Slot, slot_of
+from ._distributed import init_distributed
 from ._weights import Weights
+from ._world import World
 
-__all__ = ["GatheredParameters", "register_external_parameter"]
+__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+
+
+class Init(ContextDecorator):
+    """Shards each parameter as it is made, so that no rank ever holds the whole model.
+
+    Every rank must run the same code, inside the block and up to ``initialize``. The model gets
+    the values that rank 0 would have given it alone.
+
+    Args:
+        module: A model that is already built, to shard at once.
+        data_parallel_group: The ranks to shard over. The default is all of them.
+        remote_device: With ``"nvme"``, shards wait in the config's ``offload_param.nvme_path``, as
+            they do if it offloads parameters there. Otherwise they wait in host memory.
+        config_dict_or_path: A DeepSpeed config. ``config`` is an older name.
+        dtype: What float parameters are cast to. By default they stay as they are built, so that
+            the masters start from all their bits.
+
+    ``mem_efficient_linear`` and ``pin_memory`` have no effect.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | torch.device | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigLike | None = None,
+        config: ConfigLike | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+    ) -> None:
+        self._handles: list[RemovableHandle] = []
+        self._construction: Construction | None = None
+        if not enabled:
+            return
+        if mpu is not None:
+            raise ValueError("mpu asks for model parallelism, which is not supported; leave it out")
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"dtype is {dtype!r}; only fp32, bf16 and fp16 can train")
+        given = config_dict_or_path if config_dict_or_path is not None else config
+        settings = _config.settings(_config.read(given if given is not None else {}))
+        offload = settings["offload_param"]
+        folder = offload["nvme"]["path"] if "nvme" in offload else None
+        if str(remote_device) == "nvme" and folder is None:
+            raise ValueError(
+                'remote_device is "nvme", which needs a folder; pass a config with stage 3 and '
+                'zero_optimization.offload_param.device "nvme"'
+            )
+        init_distributed()
+        group = data_parallel_group or dist.group.WORLD
+        assert group is not None
+        world = World.join(group, "auto", settings["timeout"], {"call": "zero.Init"})
+        small = settings["param_persistence_threshold"]
+        self._construction = Construction(world, small, dtype, _disk(world, folder))
+        for name, param in module.named_parameters() if module is not None else ():
+            self._adopt(param, name)
+
+    def __enter__(self) -> "Init":
+        thread = threading.get_ident()
+
+        def hook(module: nn.Module, name: str, param: nn.Parameter) -> None:
+            if threading.get_ident() == thread:
+                self._adopt(param, f"{type(module).__name__}.{name}")
+
+        self._handles.append(register_module_parameter_registration_hook(hook))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._handles.pop().remove()
+
+    def _adopt(self, param: nn.Parameter, name: str) -> None:
+        if self._construction is not None and id(param) not in Weights.owners:
+            self._construction.adopt(param, name)
+
+
+def _disk(world: World, folder: str | None) -> _core.Disk | None:
+    """A file in ``folder``, if there is one. It fails on every rank or on none."""
+    disk, problem = None, ""
+    try:
+        disk = None if folder is None else _core.Disk(folder)
+    except OSError as error:
+        problem = f"rank {world.rank} {error}"
+    if problem := next(filter(None, world.share("zero.Init", problem)), ""):
+        raise OSError(problem)
+    return disk
 
 
 class GatheredParameters(ExitStack):
@@ -33,9 +130,14 @@ class GatheredParameters(ExitStack):
 
     def __enter__(self) -> Any:
         by_owner: dict[Weights, dict[int, None]] = defaultdict(dict)
+        new: dict[Construction, list[Slot]] = defaultdict(list)
         for param in self._params:
             if (owner := Weights.owners.get(id(param))) is not None:
                 by_owner[owner][owner.index_of[id(param)]] = None
+            elif (slot := slot_of(param)) is not None:
+                new[slot.store].append(slot)
+        for construction, slots in new.items():
+            self.enter_context(construction.gathered(slots, self._modifier_rank))
         for owner, indices in by_owner.items():
             self.enter_context(owner.gathered(list(indices), self._modifier_rank))
         return self

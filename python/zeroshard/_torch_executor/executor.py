@@ -118,7 +118,7 @@ class TorchExecutor:
     def _shard(self, index: int) -> Tensor:
         bucket = self._plan.buckets[index]
         if self._host is not None and (bucket.kept or index not in self._state.weights):
-            return self._host.weights[index].to(self._device, non_blocking=True)
+            return self._host.weights(bucket).to(self._device, non_blocking=True)
         return self._state.shard(bucket)
 
     def hold(self, param: int, factor: float, fresh: bool) -> None:
@@ -158,11 +158,8 @@ class TorchExecutor:
                 if self._host is None:
                     total = self._state.piece(param, "grad")
                     total.copy_(piece) if fresh else total.add_(piece)
-                    continue
-                total = place.in_shard(self._host.grads[bucket.index])
-                if not fresh:
-                    piece += total.to(self._device, non_blocking=True)
-                total.copy_(piece, non_blocking=True)
+                else:
+                    self._host.accumulate(place, piece, fresh)
 
     def activate(self, index: int) -> None:
         if self._host is None:
@@ -191,7 +188,7 @@ class TorchExecutor:
             if bucket.kept and (bucket.cut is not None or self._host is not None):
                 gathers.append((bucket, self._wire.gather(bucket, self._shard(index))))
             elif self._host is not None and index in self._state.weights:
-                self._state.weights[index].copy_(self._host.weights[index], non_blocking=True)
+                self._state.weights[index].copy_(self._host.weights(bucket), non_blocking=True)
             while len(gathers) > (self._in_flight if index != indices[-1] else 0):
                 bucket, pending = gathers.popleft()
                 torch._foreach_copy_(self._state.whole(bucket), self._unpack(bucket, pending))
