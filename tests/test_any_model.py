@@ -204,7 +204,7 @@ def test_any_order_of_passes_gives_the_plain_gradient(transport):
 
 def gathered(engine):
     """The units that have gathered weights."""
-    return {slot.place.unit for slot in engine._parts.weights.store._shown.values()}
+    return {slot.group for slot in engine._parts.weights.store._shown.values()}
 
 
 @on_ranks(2)

@@ -88,7 +88,10 @@ def test_a_checkpoint_loads_at_any_world_size_stage_and_executor(kind):
             if rank() < size:
                 other = start(settings, group, seed=1)
                 assert other.load_checkpoint(folder) == (str(folder / "global_step3"), {})
-                assert_same_bits(whole_state(other), saved)
+                # A frozen weight has no master, so it takes the precision that it is loaded in.
+                dtype = other.module[2].weight.dtype
+                frozen = {key: v.to(dtype).float() for key, v in saved.items() if key[0][0] == "2"}
+                assert_same_bits(whole_state(other), saved | frozen)
                 assert other.global_steps == 3
                 train(other, 36)
                 assert_follows(other.state_dict(), end, middle, 0.1 if "bf16" in settings else 1e-4)

@@ -117,7 +117,7 @@ def test_statistics_stay_fp32_and_are_each_ranks_own(transport):
 @pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(2)
 def test_a_plain_backward_gets_the_loss_scale(transport, stage):
-    """The gradients are too small for fp16, and one path to the loss bypasses the model's output."""
+    """The gradients are too small for fp16, and one path to the loss bypasses the output."""
 
     def loss_of(model, batch):
         penalty = sum(p.float().square().sum() for p in model.parameters())

@@ -5,12 +5,12 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from . import ops, zero
+    from . import fp8, ops, zero
     from ._distributed import init_distributed
     from ._engine import Engine
     from ._initialize import add_config_arguments, initialize
 
-__all__ = ["Engine", "add_config_arguments", "init_distributed", "initialize", "ops", "zero"]
+__all__ = ["Engine", "add_config_arguments", "fp8", "init_distributed", "initialize", "ops", "zero"]
 
 # Names load on first use, so that the command line starts without importing PyTorch.
 _HOMES = {

@@ -80,12 +80,19 @@ def default_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
-def new_group(like: dist.ProcessGroup, backend: str, seconds: float) -> dist.ProcessGroup:
-    """A group with the same ranks, so that our collectives never mix with the user's."""
-    group: dist.ProcessGroup = dist.new_group(
-        dist.get_process_group_ranks(like),
-        timedelta(seconds=seconds),
-        backend,
-        use_local_synchronization=like.size() < dist.get_world_size(),
-    )
+def private_store(group: dist.ProcessGroup, name: str) -> dist.Store:
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return dist.PrefixStore(f"zeroshard/{name}", store)
+
+
+def private_gloo(like: dist.ProcessGroup, name: str, seconds: float) -> dist.ProcessGroup:
+    """A gloo group with the same ranks, which torch.distributed doesn't know of.
+
+    ``new_group`` would need all ranks of the job, and would shift the names of the user's groups.
+    """
+    store, gloo = private_store(like, name), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, like.rank(), like.size(), timedelta(seconds=seconds))
+    group = dist.ProcessGroup(store, like.rank(), like.size())
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, backend)
     return group

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import _optimizer, _state_dict
 from ._checkpoint import CheckpointCalls
+from ._fp8.attach import detach
 from ._loader import Loader
 from ._parts import Parts
 from ._tensors import DTYPES, view
@@ -117,12 +118,16 @@ class Engine(CheckpointCalls, nn.Module):
         run, core = parts.world.run, parts.core
         parts.backward.abandon()
         loss_finite, self._step_applied = True, False
-        if joined or self.is_gradient_accumulation_boundary():
+        if joined or self.is_gradient_accumulation_boundary() or parts.fp8 is not None:
             core.set_hypers(_optimizer.hypers(self.optimizer))
             parts.weights.settle()
             parts.weights.store.release_all()
             loss_finite = parts.backward.take_losses_finite()
+        if parts.fp8 is not None:
+            parts.fp8.push()
         update = run(core.begin_step(joined, loss_finite))
+        if parts.fp8 is not None:
+            parts.weights.store.changed([])  # the scales have, and with them what was cast
         if update is None:
             return False
         with torch.inference_mode(False), torch.no_grad():
@@ -183,11 +188,12 @@ class Engine(CheckpointCalls, nn.Module):
         return report
 
     def destroy(self) -> None:
-        """Frees the engine, and leaves a plain model with whole weights. Every rank must call it."""
+        """Frees the engine, and leaves a plain model with whole weights. All ranks must call it."""
         if self._live is None:
             return
         self.wait_for_checkpoint()
         self._live.weights.give_back()
+        detach(self.module)
         for handle in self._live.hooks:
             handle.remove()
         if self.optimizer is not None:

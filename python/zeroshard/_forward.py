@@ -35,6 +35,8 @@ class Forward:
             has_slots = any(id(param) in slots for param in module.parameters())
             if (has_slots or module is model) and not isinstance(module, torch.jit.ScriptModule):
                 own = [slots[id(p)] for p in module.parameters(recurse=False) if id(p) in slots]
+                # An FP8 layer gathers its weight itself, as one byte an element.
+                own = [slot for slot in own if slot.fp8_group is None]
                 before, after = self._hooks(module, own)
                 handles.append(module.register_forward_pre_hook(before, prepend=True))
                 handles.append(module.register_forward_hook(after, always_call=True))

@@ -16,6 +16,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from ._distributed import private_gloo, private_store
 from ._tensors import empty_bytes, from_bytes, to_bytes
 
 T = TypeVar("T")
@@ -32,10 +33,13 @@ class Failure(Exception):
 
 class Link:
     def __init__(self, group: dist.ProcessGroup, seconds: float) -> None:
-        self.group = group
+        self.users_group = group
+        # Agreement has its own group, so that it never queues behind tensors.
+        self.group = private_gloo(group, "agreement", seconds)
+        self.cpu_group = private_gloo(group, "tensors", seconds)
         self.seconds = seconds
         self._rank, self._size = group.rank(), group.size()
-        self._store = dist.distributed_c10d._get_process_group_store(group)
+        self._store = private_store(group, "failures")
         self._round = 0
 
     def exchange(self, message: bytes, seconds: float) -> list[bytes]:

@@ -7,8 +7,8 @@ from torch import nn
 
 from ._tensors import DTYPE_NAMES, DTYPES
 
-# A parameter's name, shape, dtype and group, and whether it is frozen and must stay whole.
-Spec = tuple[str, list[int], str, int | None, bool, bool]
+# A parameter's name, shape, dtype and group, and whether it is frozen, must stay whole and is FP8.
+Spec = tuple[str, list[int], str, int | None, bool, bool, bool]
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -32,6 +32,7 @@ def describe(
     params: dict[str, nn.Parameter],
     groups: list[dict[str, Any]],
     precision: str,
+    fp8_layers: list[nn.Linear],
 ) -> list[Spec]:
     group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
     if strangers := len(group_of.keys() - {id(p) for p in model.parameters()}):
@@ -48,7 +49,7 @@ def describe(
         if isinstance(module, torch.jit.ScriptModule):
             whole |= {id(p) for p in module.parameters()}
 
-    specs = []
+    specs, in_fp8 = [], {id(layer.weight) for layer in fp8_layers}
     for name, param in params.items():
         dtype = param.dtype
         if precision != "fp32" and not param.is_complex():
@@ -57,9 +58,8 @@ def describe(
             raise ValueError(f"the parameter {name} is {dtype}; only fp32, bf16 and fp16 can train")
         group = group_of.get(id(param))
         frozen = group is None or not param.requires_grad
-        specs.append(
-            (name, list(param.shape), DTYPE_NAMES[dtype], group, frozen, id(param) in whole)
-        )
+        flags = (frozen, id(param) in whole, id(param) in in_fp8)
+        specs.append((name, list(param.shape), DTYPE_NAMES[dtype], group, *flags))
     return specs
 
 

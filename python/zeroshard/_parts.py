@@ -17,6 +17,8 @@ from ._distributed import default_device
 from ._executor import Executor, HostExecutor
 from ._foreign import Foreign, check_layout
 from ._forward import Forward
+from ._fp8.attach import attach, find_layers
+from ._fp8.table import Table
 from ._plan import Plan
 from ._torch_executor import TorchExecutor
 from ._weights import Weights
@@ -36,6 +38,7 @@ class Parts:
     forward: Forward
     backward: Backward
     foreign: Foreign | None
+    fp8: Table | None
     hooks: list[RemovableHandle]
 
 
@@ -51,7 +54,8 @@ def assemble(
         Weights.check_unowned(params)
         device, transport = _placement(params, settings["transport"])
         groups = optimizer.param_groups if optimizer is not None else []
-        specs = _model.describe(model, params, groups, settings["precision"])
+        fp8_layers = find_layers(model, settings["fp8"])
+        specs = _model.describe(model, params, groups, settings["precision"], fp8_layers)
         hypers = _optimizer.hypers(optimizer)
         if is_foreign := optimizer is not None and hypers == "[]":
             check_layout(optimizer, settings, group.size(), device)
@@ -77,6 +81,9 @@ def assemble(
         optimizer.state.clear()
     weights.take_over(model)
 
+    fp8 = attach(fp8_layers, core, weights.index_of, settings["fp8"], device)
+    if fp8 is not None:
+        weights.store.on_change = fp8.pull
     context = _cpu16.context(device, {bucket.dtype for bucket in plan.buckets})
     backward = Backward(world, core, executor, weights, context, settings["precision"] == "fp16")
     forward = Forward(world, core, weights, backward)
@@ -93,6 +100,7 @@ def assemble(
         forward,
         backward,
         foreign,
+        fp8,
         hooks,
     )
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ class Place:
 
     index: int
     shape: list[int]
-    unit: int
     bucket: int
     offset: int  # in the bucket's gathered buffer
     joined: int  # in the bucket's shards, joined in rank order
@@ -41,11 +40,18 @@ class Bucket:
     dtype: torch.dtype
     params: list[Place]
     cut: str | None  # the layout, or None if every rank owns all of it
+    group: int  # the buckets of a group are gathered together
+    in_fp8: list[int] | None  # the index and the group by which to gather it in FP8, if it can be
     kept: bool  # whether its weights stay whole between uses
     frozen: bool
     gathered_len: int
     shard_len: int  # on this rank
     shard_lens: list[int]  # on every rank, in the "whole" layout
+
+    def as_fp8(self) -> "Bucket":
+        """The bucket as it is gathered in FP8."""
+        assert self.in_fp8 is not None
+        return replace(self, index=self.in_fp8[0], group=self.in_fp8[1], dtype=torch.uint8)
 
 
 class Plan:

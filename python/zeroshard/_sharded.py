@@ -24,11 +24,19 @@ class Slot:
     """The state of one sharded parameter."""
 
     def __init__(
-        self, store: "ShardedStore", name: str, param: nn.Parameter, place: Place, nan: Tensor
+        self,
+        store: "ShardedStore",
+        name: str,
+        param: nn.Parameter,
+        place: Place,
+        bucket: Bucket,
+        nan: Tensor,
     ) -> None:
         self.store, self.name, self.param, self.place = store, name, param, place
         self.placeholder = nan.expand(place.shape)
+        self.group, self.fp8_group = bucket.group, bucket.in_fp8[1] if bucket.in_fp8 else None
         self.gathered: Tensor | None = None
+        self.narrow: Tensor | None = None
         # Released copies that something still refers to. A write to one of them would be lost.
         self.strays: list[StorageWeakRef] = []
         param.data = self.placeholder
@@ -51,6 +59,13 @@ class Slot:
         self.gathered = gathered
         with no_override():
             self.param.data = self.placeholder if gathered is None else gathered
+
+    def in_fp8(self) -> Tensor:
+        """The weight's bytes, as its owners cast them."""
+        assert self.fp8_group is not None
+        self.store.use([self], [self.fp8_group])
+        assert self.narrow is not None
+        return self.narrow
 
     def alias(self) -> Tensor:
         with no_override():
@@ -75,12 +90,12 @@ class Slot:
 
 class ShardedStore:
     def __init__(self, world: World, core: _core.Engine, executor: Executor, plan: Plan) -> None:
-        self._world, self._core, self._executor = world, core, executor
+        self._world, self._core, self._executor, self._plan = world, core, executor, plan
         self.slots: dict[int, Slot] = {}
-        self._buckets: dict[int, list[Bucket]] = defaultdict(list)
-        for bucket in plan.buckets:
-            if not bucket.kept:
-                self._buckets[bucket.params[0].unit].append(bucket)
+        self._groups: dict[int, list[Bucket]] = defaultdict(list)
+        for bucket in (bucket for bucket in plan.buckets if not bucket.kept):
+            for form in [bucket, bucket.as_fp8()] if bucket.in_fp8 else [bucket]:
+                self._groups[form.group].append(form)
         self._arriving: dict[int, Gathered] = {}
         self._shown: dict[int, Slot] = {}
         self._last: list[int] = []
@@ -88,31 +103,43 @@ class ShardedStore:
         # Parameters whose writes `GatheredParameters` will take over.
         self.lent: set[int] = set()
         self.on_backward: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None
 
     def add(self, name: str, param: nn.Parameter, place: Place, nan: Tensor) -> None:
-        self.slots[place.index] = Slot(self, name, param, place, nan)
+        bucket = self._plan.buckets[place.bucket]
+        self.slots[place.index] = Slot(self, name, param, place, bucket, nan)
 
-    def use(self, slots: list[Slot]) -> None:
-        """Makes sure that ``slots`` are gathered."""
+    def use(self, slots: list[Slot], groups: list[int] | None = None) -> None:
+        """Makes sure that ``slots`` are gathered, or else these other ``groups`` of theirs."""
         if in_backward():
             self.on_backward()
-        units = list(dict.fromkeys(slot.place.unit for slot in slots))
-        if units == self._last:
+        groups = groups or list(dict.fromkeys(slot.group for slot in slots))
+        if groups == self._last:
             return
         # Before anything is released, and before a gather could hide a lost write.
         self.settle([*self._shown.values(), *slots])
-        release, gather = self._core.touch(units)
+        release, gather = self._core.touch(groups)
         self._release(release)
         with torch.inference_mode(False), torch.no_grad():
             if gather:
-                buckets = [bucket for unit in gather for bucket in self._buckets[unit]]
-                self._arriving |= self._executor.fetch(buckets)
-            for bucket in (bucket for unit in units for bucket in self._buckets[unit]):
+                self._arriving |= self._executor.fetch(self._buckets(gather))
+            for bucket in self._buckets(groups):
                 if (arrive := self._arriving.pop(bucket.index, None)) is not None:
                     for place, tensor in zip(bucket.params, arrive(), strict=True):
-                        self._shown[place.index] = self.slots[place.index]
-                        self.slots[place.index].show(tensor)
-        self._last = units
+                        self._show(bucket, self.slots[place.index], tensor)
+        self._last = groups
+
+    def _buckets(self, groups: list[int]) -> list[Bucket]:
+        return [bucket for group in groups for bucket in self._groups[group]]
+
+    def _show(self, bucket: Bucket, slot: Slot, tensor: Tensor | None) -> None:
+        if bucket.group == slot.fp8_group:
+            slot.narrow = tensor
+        elif tensor is not None:
+            self._shown[slot.place.index] = slot
+            slot.show(tensor)
+        elif self._shown.pop(slot.place.index, None):
+            slot.show(None)
 
     def turn(self, phase: str, keep: bool = False) -> None:
         """Starts a ``forward``, a ``backward`` or an ``idle`` time."""
@@ -128,15 +155,14 @@ class ShardedStore:
     def release_all(self) -> None:
         self._release(self._core.release_all())
 
-    def _release(self, units: list[int]) -> None:
+    def _release(self, groups: list[int]) -> None:
         self._last = []
-        for bucket in (bucket for unit in units for bucket in self._buckets[unit]):
+        for bucket in self._buckets(groups):
             # A collective can't be withdrawn, and it reads shards that a step will write.
             if (arrive := self._arriving.pop(bucket.index, None)) is not None:
                 arrive()
             for place in bucket.params:
-                if (slot := self._shown.pop(place.index, None)) is not None:
-                    slot.show(None)
+                self._show(bucket, self.slots[place.index], None)
 
     def settle(self, slots: Iterable[Slot]) -> None:
         """Moves what the user wrote to gathered copies into the shards."""
@@ -161,12 +187,15 @@ class ShardedStore:
         for slot in written:
             has_strays = not all(copy.expired() for copy in slot.strays)
             is_lent = slot.place.index in self.lent
-            if slot.gathered is None or (has_strays and not changed and not is_lent):
+            if slot.place.index not in copies or (has_strays and not changed and not is_lent):
                 slot.refuse(lost)
+        if any(slot.fp8_group is not None for slot in written):
+            self.changed([])  # what was cast before is stale
 
     def changed(self, params: Iterable[int]) -> None:
         """The engine has written ``params``, so graphs that saved them are stale."""
         self.release_all()
+        self.on_change()
         for slot in (self.slots[index] for index in params if index in self.slots):
             torch.autograd.graph.increment_version(slot.watch)
             slot.version = slot.watch._version

@@ -143,7 +143,7 @@ class Weights:
             raise ValueError(f"modifier_rank is {source}, but there are {self._world.size} ranks")
         self.store.settle(self.store.slots.values())
         slots = [self.store.slots[i] for i in indices if i in self.store.slots]
-        units = [slot.place.unit for slot in slots]
+        units = [slot.group for slot in slots]
         lent = set(indices) - self.store.lent if source is not None else set()
         self._core.pin(units, True)
         self.store.lent |= lent

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _core, _log
-from ._distributed import new_group
 from ._link import Failure, Link
 
 
@@ -37,7 +36,7 @@ class World:
             link, notes = first.link, first.share("initialize", note)
         else:
             # Ranks may take long to start, whatever they then allow each other for a step.
-            link = Link(new_group(group, "gloo", max(seconds, 600)), max(seconds, 600))
+            link = Link(group, max(seconds, 600))
             notes = [note.decode() for note in link.exchange(note.encode(), link.seconds)]
         machines, all_facts = zip(*map(json.loads, notes), strict=True)
         for key in all_facts[0]:
@@ -62,8 +61,6 @@ class World:
         self.link, self.shared = link, shared
         self.rank, self.size = link.group.rank(), link.group.size()
         self.executors: WeakValueDictionary[int, object] = WeakValueDictionary()
-        self._groups: dict[str, dist.ProcessGroup] = {}
-        self._patience = link.seconds
         _core.set_threads(torch.get_num_threads())
         if shared:
             key = link.exchange(_core.World.new_key().encode(), link.seconds)[0].decode()
@@ -79,11 +76,8 @@ class World:
         return texts
 
     def group(self, device: torch.device) -> dist.ProcessGroup:
-        """The group that moves tensors. Agreement has its own, so it never queues behind them."""
-        if device.type not in self._groups:
-            backend = dist.Backend.default_device_backend_map[device.type]
-            self._groups[device.type] = new_group(self.link.group, backend, self._patience)
-        return self._groups[device.type]
+        """The group that moves tensors. A second NCCL communicator would only cost memory."""
+        return self.link.cpu_group if device.type == "cpu" else self.link.users_group
 
     def wait(self, work: dist.Work, device: torch.device) -> None:
         """On a GPU this makes the current stream wait, and returns at once."""
@@ -96,14 +90,14 @@ class World:
         """Overwrites a contiguous tensor with rank ``source``'s. The ranks must have met."""
         if self.size > 1 and tensor.numel() > 0:
             group, raw = self.group(tensor.device), tensor.view(-1).view(torch.uint8)
-            work = dist.broadcast(raw, dist.get_global_rank(group, source), group, async_op=True)
+            work = dist.broadcast(raw, group=group, group_src=source, async_op=True)
             self.wait(work, tensor.device)
 
     def run(self, task: _core.Task) -> Any:
         """Carries out the task's commands until it has a result."""
         own_error: BaseException | None = None
         # Held, so that the garbage collector takes none while another rank counts on it.
-        executors = dict(self.executors)
+        executors = dict(self.executors.items())
         try:
             while True:
                 engine, method, value = task.poll()

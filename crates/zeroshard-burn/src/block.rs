@@ -199,7 +199,7 @@ impl Pass {
         let call = move |template: M, tracked: bool| {
             let ((module, scope), mut edges) =
                 (Scope::open(&shared, template, tracked), Vec::new());
-            let output = forward(&module, inputs.open(tracked, &mut edges));
+            let output = scope.enter(|| forward(&module, inputs.open(tracked, &mut edges)));
             let graph = Graph {
                 output: output.clone().reshape([-1]),
                 leaves: scope.take_leaves(),

@@ -83,6 +83,8 @@ impl<'a, M: Module> Builder<'a, M> {
     pub fn build(self, world: &World) -> Result<Engine<M>> {
         let hypers = self.hypers()?;
         let entries = survey(&self.model);
+        let fp8_ids: Vec<_> =
+            entries.iter().filter(|entry| entry.is_fp8).map(|entry| entry.id).collect();
         let (mut indices, mut params, mut devices) = (HashMap::new(), Vec::new(), Vec::new());
         for entry in entries.iter().filter(|entry| !entry.is_buffer) {
             if *indices.entry(entry.id).or_insert(params.len()) < params.len() {
@@ -96,6 +98,7 @@ impl<'a, M: Module> Builder<'a, M> {
                 group: (!hypers.is_empty()).then(|| group.map_or(0, |group| group + 1)),
                 frozen: !entry.trainable || hypers.is_empty(),
                 persistent: false,
+                fp8: self.config.settings().fp8.enabled && fp8_ids.contains(&entry.id),
             });
             devices.push(entry.device.clone().inner());
         }

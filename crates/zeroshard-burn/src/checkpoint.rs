@@ -77,6 +77,7 @@ impl<M: Module> Engine<M> {
         let seed = Tensor { dtype: TensorType::U8, shape: vec![8], bytes: seed[..].into() };
         let extras = Extras {
             per_rank: [(SEED.into(), seed)].into(),
+            shared: lock(&self.shared.core).fp8_tensors(),
             values: [(CLIENT_STATE.into(), client_state)].into(),
             files: files.iter().map(|(name, bytes)| (name.clone(), bytes.into())).collect(),
             ..self.module_extras()

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor};
+use zeroshard::frontend::fp8::OPERANDS;
 use zeroshard::frontend::{Weight, lock};
 use zeroshard::{Config, Error, MemoryReport, Result, StepReport, World};
 
 use crate::block::{Pass, Tape};
 use crate::builder::Builder;
+use crate::fp8::Fp8Scaling;
 use crate::survey::{Each, Entry, map};
 use crate::weights::{Scope, Shared};
 
@@ -67,7 +69,7 @@ impl<M: Module> Engine<M> {
     ) -> Result<(T, Tape)> {
         let (model, scope) = Scope::open(&self.shared, template, training);
         let pass = Pass::new(&self.shared, training);
-        let output = run(&model, &pass);
+        let output = scope.enter(|| run(&model, &pass));
         self.shared.check()?;
         lock(&self.shared.core).leave_forward()?;
         Ok((output, Tape { leaves: scope.take_leaves(), ..pass.into_tape() }))
@@ -162,6 +164,19 @@ impl<M: Module> Engine<M> {
             }
         }
         self.template = map(self.template.clone(), &mut Set(&self.shared, filter));
+    }
+
+    /// The scaling of the input, the weight and the output gradient of the FP8 layer whose weight
+    /// has the dotted `name`, or `None` if there is no such layer.
+    pub fn fp8_scaling(&self, name: &str) -> Option<[Fp8Scaling; 3]> {
+        let param =
+            self.shared.layout.params.iter().position(|param| param.fp8 && param.name == name)?;
+        let scales = lock(&self.shared.fp8);
+        Some(OPERANDS.map(|operand| {
+            let (amax_history, scale) =
+                (scales.history(param, operand), scales.scale(param, operand));
+            Fp8Scaling { amax_history, scale, scale_inv: scale.recip() }
+        }))
     }
 
     /// A few lines on the settings in effect.

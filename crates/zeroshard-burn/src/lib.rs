@@ -46,6 +46,7 @@ mod block;
 mod builder;
 mod checkpoint;
 mod engine;
+mod fp8;
 mod state;
 mod survey;
 mod weights;
@@ -54,6 +55,7 @@ pub use block::{Activation, Inputs, Pass};
 pub use builder::{Builder, Group};
 pub use checkpoint::Restored;
 pub use engine::Engine;
+pub use fp8::{Fp8Linear, Fp8Scaling};
 pub use zeroshard::{
     Config, Error, LoadOptions, MemoryReport, Result, SaveOptions, StepReport, World,
 };

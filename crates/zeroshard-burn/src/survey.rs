@@ -44,6 +44,8 @@ pub(crate) struct Entry {
     pub trainable: bool,
     /// Whether it is running state, such as a batch norm's mean.
     pub is_buffer: bool,
+    /// Whether it is the weight of an FP8 layer.
+    pub is_fp8: bool,
 }
 
 /// Lists `module`'s float tensors in order, without initialising lazy ones.
@@ -62,22 +64,28 @@ pub(crate) fn survey<M: Module>(module: &M) -> Vec<Entry> {
                 device: param.lazy_device(),
                 trainable: stand_in(param.clone()).is_require_grad(),
                 is_buffer: false,
+                is_fp8: false,
             });
             param.id = ParamId::new();
             param
         }
     }
-    struct Ids(Vec<ParamId>);
+    /// Each id, and whether its field is an FP8 layer's weight.
+    struct Ids(Vec<(ParamId, bool)>, bool);
     impl ModuleVisitor for Ids {
+        fn enter_module(&mut self, name: &str, container: &str) {
+            self.1 = (name, container) == ("weight", crate::fp8::CONTAINER);
+        }
+
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.id);
+            self.0.push((param.id, self.1));
         }
     }
     // Running state gives itself away by keeping its id when a mapper changes it.
-    let (mut entries, mut ids) = (Relabel(Vec::new()), Ids(Vec::new()));
+    let (mut entries, mut ids) = (Relabel(Vec::new()), Ids(Vec::new(), false));
     map(module.clone(), &mut entries).visit(&mut ids);
-    for (entry, id) in entries.0.iter_mut().zip(ids.0) {
-        entry.is_buffer = entry.id == id;
+    for (entry, (id, is_fp8)) in entries.0.iter_mut().zip(ids.0) {
+        (entry.is_buffer, entry.is_fp8) = (entry.id == id, is_fp8);
     }
     entries.0
 }

@@ -1,11 +1,13 @@
 //! Gives a module parameters that gather their weights when they are first read.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::{AllocationProperty, Bytes, DType, Device, Gradients, Tensor, TensorData};
+use zeroshard::frontend::fp8::Scales;
 use zeroshard::frontend::{self, Dtype, Layout, lock};
 use zeroshard::{Error, Result};
 
@@ -21,6 +23,7 @@ pub(crate) struct Shared {
     /// Each parameter's index in the layout.
     pub indices: HashMap<ParamId, usize>,
     pub devices: Vec<Device>,
+    pub fp8: Arc<Mutex<Scales>>,
     /// The weights that stay whole between uses.
     kept: Mutex<Cache>,
     /// The first error in code that Burn gives no way to return one from.
@@ -41,8 +44,17 @@ impl Shared {
         indices: HashMap<ParamId, usize>,
         devices: Vec<Device>,
     ) -> Self {
-        let (layout, core) = (Arc::clone(core.layout()), Mutex::new(core));
-        Self { core, layout, indices, devices, kept: Mutex::default(), failure: Mutex::default() }
+        let (layout, fp8, core) =
+            (Arc::clone(core.layout()), Arc::clone(core.fp8()), Mutex::new(core));
+        Self {
+            core,
+            layout,
+            indices,
+            devices,
+            fp8,
+            kept: Mutex::default(),
+            failure: Mutex::default(),
+        }
     }
 
     /// Gathers the kept weights again, after they have changed.
@@ -109,20 +121,44 @@ pub(crate) struct Leaf {
 
 /// One use of a module. The weights that it gathers live as long as the module or its graph.
 pub(crate) struct Scope {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     /// Whether parameters that are trained join the autodiff graph.
     tracked: bool,
     gathered: Mutex<Cache>,
+    /// The buckets that were gathered in FP8.
+    narrow: Mutex<HashMap<usize, bytes::Bytes>>,
     leaves: Mutex<Vec<Leaf>>,
     /// The parameters that were read, trained or not.
     read: Mutex<Vec<usize>>,
 }
 
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<Scope>>> = const { RefCell::new(None) };
+}
+
 impl Scope {
+    /// Runs `forward` with this as the [current](Self::current) scope.
+    pub fn enter<T>(self: &Arc<Self>, forward: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Arc<Scope>>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0.take());
+            }
+        }
+        let _outer = Restore(CURRENT.replace(Some(Arc::clone(self))));
+        forward()
+    }
+
+    /// The scope whose module is running. A module has no other way to reach its engine.
+    pub fn current() -> Option<Arc<Self>> {
+        CURRENT.with_borrow(Clone::clone)
+    }
+
     /// Returns `module` with lazy parameters that read the engine's weights.
     pub fn open<M: Module>(shared: &Arc<Shared>, module: M, tracked: bool) -> (M, Arc<Self>) {
-        let (gathered, leaves, read) = Default::default();
-        let scope = Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, leaves, read });
+        let (gathered, narrow, leaves, read) = Default::default();
+        let scope =
+            Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, narrow, leaves, read });
         (map(module, &mut Lazy { scope: &scope, made: HashMap::new() }), scope)
     }
 
@@ -134,29 +170,54 @@ impl Scope {
         lock(&self.read).clone()
     }
 
-    fn flat(&self, param: usize) -> Result<Tensor<1>> {
+    /// A weight without autodiff. After a failure it is zeros, and the pass returns the error.
+    pub fn flat(&self, param: usize) -> Tensor<1> {
         if let Some(tensor) = lock(&self.shared.kept).get(&param) {
-            return Ok(tensor.clone());
+            return tensor.clone();
         }
-        let mut gathered = lock(&self.gathered);
-        if !gathered.contains_key(&param) {
-            self.shared.gather(&[self.shared.layout.places[param].bucket], &mut gathered)?;
+        let (shared, mut gathered) = (&self.shared, lock(&self.gathered));
+        if !gathered.contains_key(&param)
+            && let Err(error) = shared.gather(&[shared.layout.places[param].bucket], &mut gathered)
+        {
+            shared.fail(error);
+            let spec = &shared.layout.params[param];
+            return Tensor::zeros([spec.numel()], (&shared.devices[param], burn_dtype(spec.dtype)));
         }
-        Ok(gathered[&param].clone())
+        gathered[&param].clone()
+    }
+
+    /// [`flat`](Self::flat) for a sharded weight in FP8.
+    pub fn narrow(&self, param: usize) -> bytes::Bytes {
+        let (layout, mut narrow) = (&self.shared.layout, lock(&self.narrow));
+        let place = layout.places[param];
+        let bucket = narrow.entry(place.bucket).or_insert_with(|| {
+            let leases = lock(&self.shared.core).gather(&[layout.as_fp8(place.bucket)]);
+            match leases
+                .map_err(|error| self.shared.fail(error))
+                .ok()
+                .and_then(|mut leases| leases.pop())
+            {
+                Some((_, lease)) => bytes::Bytes::from_owner(lease),
+                None => vec![0; layout.bucket_of(param).gathered_len].into(),
+            }
+        });
+        bucket.slice(place.offset..place.offset + layout.params[param].numel())
+    }
+
+    /// A leaf of one element, for an operation that registers the whole gradient of `param` on it.
+    pub fn weightless_leaf(&self, param: usize, trained: bool) -> Tensor<2> {
+        self.track(param, Tensor::zeros([1, 1], &self.shared.devices[param]), trained)
     }
 
     fn value<const D: usize>(&self, param: usize, device: &Device, trained: bool) -> Tensor<D> {
-        let spec = &self.shared.layout.params[param];
-        let flat = self.flat(param).unwrap_or_else(|error| {
-            self.shared.fail(error);
-            Tensor::zeros([spec.numel()], (&self.shared.devices[param], burn_dtype(spec.dtype)))
-        });
+        let shape = &self.shared.layout.params[param].shape;
+        let value =
+            self.flat(param).reshape(std::array::from_fn::<usize, D, _>(|axis| shape[axis]));
+        if device.is_autodiff() { self.track(param, value, trained) } else { value }
+    }
+
+    fn track<const D: usize>(&self, param: usize, value: Tensor<D>, trained: bool) -> Tensor<D> {
         lock(&self.read).push(param);
-        let value: Tensor<D> =
-            flat.reshape(std::array::from_fn::<usize, D, _>(|axis| spec.shape[axis]));
-        if !device.is_autodiff() {
-            return value;
-        }
         let value = value.autodiff().set_require_grad(trained && self.tracked);
         if value.is_require_grad() {
             lock(&self.leaves).push(Leaf { param, tensor: Box::new(value.clone()) });

@@ -1,4 +1,4 @@
-//! SIMD loops over host slices: casts, sums, norms and optimizer updates.
+//! SIMD loops over host slices: casts, sums, norms, optimizer updates and FP8.
 //!
 //! This crate is internal to `zeroshard` and makes no promise of a stable API.
 //!
@@ -9,6 +9,7 @@
 mod cast;
 mod cpu;
 mod element;
+mod fp8;
 mod rule;
 mod squares;
 mod sum;
@@ -16,6 +17,7 @@ mod update;
 
 pub use cpu::Cpu;
 pub use element::{Dtype, Floats, FloatsMut};
+pub use fp8::Fp8;
 pub use rule::{Hyper, Rule};
 pub use squares::Squares;
 pub use sum::Term;

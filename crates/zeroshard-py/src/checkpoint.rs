@@ -141,9 +141,12 @@ impl Checkpoints {
             SaveOptions::new().save_latest(save.save_latest).exclude_frozen(save.exclude_frozen);
         let options =
             save.tag.into_iter().fold(options.async_save(save.async_save), SaveOptions::tag);
-        let (options, extras) =
+        let (options, mut extras) =
             (save.keep.into_iter().fold(options, SaveOptions::keep), contents.into_extras()?);
-        self.0.get().task(py, move |state| state.engine.save_checkpoint(&folder, &options, &extras))
+        self.0.get().task(py, move |state| {
+            extras.shared.extend(state.engine.fp8_tensors());
+            state.engine.save_checkpoint(&folder, &options, &extras)
+        })
     }
 
     /// Gives the path, the contents and the schedule's position, or `None`. `buffers` have no bytes.

@@ -6,6 +6,7 @@
 mod checkpoint;
 mod config;
 mod engine;
+mod fp8;
 mod log;
 mod memory;
 mod plan;
@@ -56,5 +57,8 @@ mod _core {
         RanksError, config::Config, engine::Engine, log::take_logs, memory::Buffer, set_threads,
     };
     #[pymodule_export]
-    use super::{checkpoint::Checkpoints, main, task::Task, world::World};
+    use super::{
+        checkpoint::Checkpoints, fp8::Fp8Scales, fp8::fp8_cast, fp8::fp8_widen, main, task::Task,
+        world::World,
+    };
 }

@@ -11,7 +11,7 @@ pub fn layout(layout: &Layout, rank: usize) -> String {
     let params = layout.places.iter().enumerate().map(|(index, place)| {
         let piece = layout.piece(index, rank);
         json!({
-            "index": index, "shape": layout.params[index].shape, "unit": place.unit,
+            "index": index, "shape": layout.params[index].shape,
             "bucket": place.bucket, "offset": place.offset, "joined": layout.joined_offset(index),
             "start": piece.range.start, "stop": piece.range.end, "at": piece.at,
             "padded": piece.padded_len,
@@ -21,6 +21,8 @@ pub fn layout(layout: &Layout, rank: usize) -> String {
         let owners = if bucket.cut == Some(LayoutKind::Whole) { layout.ranks } else { 0 };
         json!({
             "index": index, "dtype": bucket.dtype, "params": bucket.params, "cut": bucket.cut,
+            "group": layout.gather_group(index, false),
+            "in_fp8": bucket.fp8.then(|| [layout.as_fp8(index), layout.gather_group(index, true)]),
             "kept": bucket.kept, "frozen": bucket.frozen, "gathered_len": bucket.gathered_len,
             "shard_len": layout.shard_len(index, rank),
             "shard_lens": (0..owners).map(|owner| layout.shard_len(index, owner)).collect::<Vec<_>>(),

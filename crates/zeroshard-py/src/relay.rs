@@ -84,6 +84,19 @@ impl Executor for Relay {
         self.ask("gather", (bucket, wants)).map(|_| None)
     }
 
+    fn gather_fp8(&mut self, bucket: usize, scales: &[f32], wants: bool) -> Result<Option<Lease>> {
+        self.ask("gather_fp8", (bucket, scales.to_vec(), wants)).map(|_| None)
+    }
+
+    fn amaxes(&mut self, params: &[usize]) -> Result<Vec<f32>> {
+        match &self.host {
+            Some(host) => Ok(params.iter().map(|&param| host.amax(param)).collect()),
+            None => {
+                Ok(bytemuck::pod_collect_to_vec(&self.ask("amaxes", (params.to_vec(),))?.concat()))
+            }
+        }
+    }
+
     fn hold(&mut self, gradient: Gradient<'_>, factor: f32, fresh: bool) -> Result<()> {
         self.ask("hold", (gradient.param, factor, fresh)).map(drop)
     }

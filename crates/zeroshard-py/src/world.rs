@@ -21,9 +21,9 @@ pub struct World {
     worker: Option<Arc<Worker>>,
 }
 
-/// A parameter's name, shape, dtype and group, and whether it is frozen and persistent.
+/// A parameter's name, shape, dtype and group, and whether it is frozen, persistent and FP8.
 #[derive(FromPyObject)]
-struct Spec(String, Vec<usize>, Format, Option<usize>, bool, bool);
+struct Spec(String, Vec<usize>, Format, Option<usize>, bool, bool, bool);
 
 #[pymethods]
 impl World {
@@ -60,13 +60,14 @@ impl World {
     ) -> PyResult<Task> {
         log::install();
         let params = params.into_iter().map(
-            |Spec(name, shape, Format(dtype), group, frozen, persistent)| Param {
+            |Spec(name, shape, Format(dtype), group, frozen, persistent, fp8)| Param {
                 name,
                 shape,
                 dtype,
                 group,
                 frozen,
                 persistent,
+                fp8,
             },
         );
         let model = Model {

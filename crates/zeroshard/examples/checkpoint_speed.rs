@@ -99,6 +99,7 @@ fn gpt2(world: &World) -> Result<Engine> {
         group: Some(0),
         frozen: false,
         persistent: false,
+        fp8: false,
     };
     let config: Config = CONFIG.parse()?;
     let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };

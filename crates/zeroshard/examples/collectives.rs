@@ -70,6 +70,7 @@ fn measure(world: &World, bytes: usize) -> Result<(&'static str, [f64; 3])> {
         group: Some(0),
         frozen: false,
         persistent: false,
+        fp8: false,
     };
     let model = Model { params: vec![param], hypers: Hypers::Live(Vec::new()), views: false };
     let mut engine = Engine::new(world, &config, model)?;

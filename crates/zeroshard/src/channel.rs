@@ -1,7 +1,7 @@
 //! The one channel on which a rank agrees with the others, and serves them while it waits.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,15 +9,20 @@ use serde::de::DeserializeOwned;
 use crate::agreement::{Call, Offer, Want, agree};
 use crate::error::{Error, Result};
 use crate::executor::{Executor, Gradient, Link};
+use crate::fp8::Scales;
 use crate::host::Lease;
 use crate::layout::Layout;
 use crate::ledger::Ledger;
+use crate::world::lock;
 
 /// The part of an engine that works for other ranks too.
 pub(crate) struct Member {
     pub layout: Arc<Layout>,
     pub executor: Box<dyn Executor>,
     pub ledger: Ledger,
+    pub fp8: Arc<Mutex<Scales>>,
+    /// The bytes of weights that this rank has gathered for itself.
+    pub gathered: usize,
 }
 
 /// One call of this rank.
@@ -151,7 +156,7 @@ impl Channel {
             self.guard(&name, |channel| {
                 for &(member, bucket) in &decision.gathers {
                     let mine = Some(member) == engine && want.gathers.contains(&bucket);
-                    let lease = channel.member(member).executor.gather(bucket, mine)?;
+                    let lease = channel.member(member).gather(bucket, mine)?;
                     gathered.extend(lease.map(|lease| (bucket, lease)));
                 }
                 match wants[decision.served[0]].engine {
@@ -170,6 +175,18 @@ impl Channel {
 }
 
 impl Member {
+    /// Gathers a bucket, by its own number or by its number [in FP8](Layout::as_fp8).
+    pub fn gather(&mut self, number: usize, wants: bool) -> zeroshard_comm::Result<Option<Lease>> {
+        let in_fp8 = number.checked_sub(self.layout.as_fp8(0));
+        let bucket = &self.layout.buckets[in_fp8.unwrap_or(number)];
+        if wants && !bucket.kept {
+            self.gathered += bucket.gathered_len * in_fp8.map_or(bucket.dtype.size(), |_| 1);
+        }
+        let Some(index) = in_fp8 else { return self.executor.gather(number, wants) };
+        let scale = |&param: &usize| lock(&self.fp8).sharded_weight(param).0;
+        self.executor.gather_fp8(index, &bucket.params.iter().map(scale).collect::<Vec<_>>(), wants)
+    }
+
     fn reduce(
         &mut self,
         offers: &[(usize, &Offer)],

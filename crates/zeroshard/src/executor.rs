@@ -113,6 +113,13 @@ pub trait Executor: Send {
     /// Returns them, unless the executor hands them to the model itself.
     fn gather(&mut self, bucket: usize, wants: bool) -> Result<Option<Lease>>;
 
+    /// [`gather`](Self::gather) as E4M3 bytes, with one of `scales` for each of the bucket's
+    /// parameters.
+    fn gather_fp8(&mut self, bucket: usize, scales: &[f32], wants: bool) -> Result<Option<Lease>>;
+
+    /// The largest magnitude in this rank's piece of each of `params`, in the compute dtype.
+    fn amaxes(&mut self, params: &[usize]) -> Result<Vec<f32>>;
+
     /// Adds `factor` times a gradient to this rank's own whole sum, to be reduced later.
     fn hold(&mut self, gradient: Gradient<'_>, factor: f32, fresh: bool) -> Result<()>;
 

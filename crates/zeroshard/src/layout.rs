@@ -26,6 +26,8 @@ pub struct Bucket {
     pub kept: bool,
     /// Whether its parameters start out untrained.
     pub frozen: bool,
+    /// Whether it has sharded weights of FP8 layers, and so can be gathered as one byte an element.
+    pub fp8: bool,
     /// The elements of its gathered buffer, alignment included.
     pub gathered_len: usize,
     /// The elements of its longest shard, padding included.
@@ -88,7 +90,9 @@ impl Layout {
             let small = numel <= settings.param_persistence_threshold.min(persistent_left);
             persistent_left -= if small { numel } else { 0 };
             let persistent = settings.stage == 3 && (small || param.persistent);
-            let key = (unit, param.dtype, param.frozen, persistent);
+            let kept = settings.stage < 3 || persistent;
+            let fp8 = param.fp8 && !kept;
+            let key = (unit, param.dtype, param.frozen, persistent, fp8);
             let fits = |&bucket: &usize| layout.buckets[bucket].gathered_len + numel <= most;
             let bucket = open.get(&key).copied().filter(fits).unwrap_or(layout.buckets.len());
             if bucket == layout.buckets.len() {
@@ -97,7 +101,8 @@ impl Layout {
                     dtype: param.dtype,
                     params: Vec::new(),
                     cut: (settings.stage > 0 && !persistent).then_some(settings.layout),
-                    kept: settings.stage < 3 || persistent,
+                    kept,
+                    fp8,
                     frozen: param.frozen,
                     gathered_len: 0,
                     shard_len: 0,
@@ -201,6 +206,19 @@ impl Layout {
     /// Whether `rank`'s piece of `param` counts in a sum over the model. Copies count once.
     pub fn counts(&self, param: usize, rank: usize) -> bool {
         rank == 0 || self.bucket_of(param).cut.is_some()
+    }
+
+    /// The number by which to gather `bucket` in FP8. A bucket's own number gathers it as it is.
+    pub fn as_fp8(&self, bucket: usize) -> usize {
+        self.buckets.len() + bucket
+    }
+
+    /// The sets of buckets that are gathered together: those of a unit, with its FP8 buckets apart,
+    /// as they are and in FP8.
+    pub fn gather_group(&self, bucket: usize, in_fp8: bool) -> usize {
+        let bucket = &self.buckets[bucket];
+        let unit = self.places[bucket.params[0]].unit;
+        if bucket.fp8 { unit + (1 + usize::from(in_fp8)) * self.places.len() } else { unit }
     }
 
     /// The number of units.

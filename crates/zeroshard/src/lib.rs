@@ -13,6 +13,7 @@ pub mod config;
 mod engine;
 mod error;
 mod executor;
+mod fp8;
 mod host;
 mod layout;
 mod ledger;
@@ -40,7 +41,7 @@ pub use zeroshard_comm::launch;
 #[doc(hidden)]
 pub mod frontend {
     pub use zeroshard_comm as comm;
-    pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Hyper, Rule, Squares, Step};
+    pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Fp8, Hyper, Rule, Squares, Step};
 
     pub use crate::arrivals::Arrivals;
     pub use crate::engine::{Engine, Hypers, LocalState, Model, Update};
@@ -51,4 +52,9 @@ pub mod frontend {
     pub use crate::residency::{Moves, Phase, Residency};
     pub use crate::window::Weight;
     pub use crate::world::lock;
+
+    /// FP8 scaling.
+    pub mod fp8 {
+        pub use crate::fp8::*;
+    }
 }

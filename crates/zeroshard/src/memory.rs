@@ -18,6 +18,8 @@ pub struct MemoryReport {
     pub moments: usize,
     /// What one process would hold of all four kinds, with nothing sharded.
     pub unsharded: usize,
+    /// Not held but moved: the sharded weights that this rank has gathered since the start.
+    pub bytes_gathered: usize,
 }
 
 impl MemoryReport {

@@ -19,6 +19,8 @@ pub struct Param {
     pub frozen: bool,
     /// Whether it must stay whole at stage 3, because the front end can't see when it is used.
     pub persistent: bool,
+    /// Whether it is the weight of an FP8 layer.
+    pub fp8: bool,
 }
 
 impl Param {
@@ -85,6 +87,7 @@ mod tests {
             group: Some(0),
             frozen: false,
             persistent: false,
+            fp8: false,
         };
         find_units(&params.iter().map(param).collect::<Vec<_>>())
     }

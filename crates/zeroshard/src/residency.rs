@@ -1,7 +1,10 @@
 //! Which units a rank keeps gathered, for a front end that sees each use of a weight.
 //!
 //! Releasing a unit is always safe: a later use gathers it again. So the policy needs no word from
-//! the model on when it is done with a unit, and ranks need not follow it alike.
+//! the model on when it is done with a unit, and ranks need not follow it alike. "Unit" here means
+//! a [group](Layout::gather_group), which is a unit unless that has FP8 weights.
+
+use std::collections::HashMap;
 
 use crate::layout::Layout;
 
@@ -32,7 +35,7 @@ pub struct Moves {
 #[derive(Clone, Debug)]
 pub struct Residency {
     /// The sharded elements of each unit.
-    sizes: Vec<usize>,
+    sizes: HashMap<usize, usize>,
     /// The elements to gather ahead of their use.
     budget: usize,
     resident: Vec<usize>,
@@ -51,9 +54,13 @@ pub struct Residency {
 impl Residency {
     /// With a `budget` above zero, at least one unit is gathered ahead.
     pub fn new(layout: &Layout, budget: usize) -> Self {
-        let mut sizes = vec![0; layout.units()];
-        for bucket in layout.buckets.iter().filter(|bucket| !bucket.kept) {
-            sizes[layout.places[bucket.params[0]].unit] += bucket.gathered_len;
+        let mut sizes = HashMap::new();
+        for (index, bucket) in layout.buckets.iter().enumerate().filter(|(_, bucket)| !bucket.kept)
+        {
+            for in_fp8 in [false].into_iter().chain(bucket.fp8.then_some(true)) {
+                *sizes.entry(layout.gather_group(index, in_fp8)).or_default() +=
+                    bucket.gathered_len;
+            }
         }
         let (resident, recent, ahead, pinned, history, trace) = Default::default();
         Self {
@@ -105,7 +112,7 @@ impl Residency {
         if self.ahead.is_empty() && self.budget > 0 {
             let mut total = 0;
             for &next in &history[self.cursor..] {
-                total += self.sizes[next];
+                total += self.sizes.get(&next).unwrap_or(&0);
                 if total > self.budget && !self.ahead.is_empty() {
                     break;
                 }

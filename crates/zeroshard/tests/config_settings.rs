@@ -26,6 +26,10 @@ fn the_empty_config_takes_every_default() {
         "loss_scale": {"Static": 1.0}, "max_skipped_steps": 10, "optimizer": null,
         "scheduler": null, "transport": "auto", "reproducible": false,
         "timeout": {"secs": 600, "nanos": 0},
+        "fp8": {
+            "enabled": false, "delayed": true, "hybrid": true, "margin": 0, "history_len": 1024,
+            "most_recent": false, "reduce_amax": true,
+        },
     });
     assert_eq!(serde_json::to_value(Config::default().settings()).unwrap(), wanted);
 }
@@ -127,7 +131,7 @@ fn refusals_name_the_key_and_the_remedy() {
             "compression_training: {a: {b: {enabled: true}}}",
             "compression_training is not supported",
         ),
-        ("zeroshard: {fp8: {enabled: true}}", "zeroshard.fp8 is not supported"),
+        ("zeroshard: {fp8: {format: e5m2}}", "hybrid"),
         ("gradient_allreduce_op: sum", "gradient_allreduce_op = \"sum\" is not supported"),
         (
             "torch_autocast: {enabled: true}\nbf16: {bf16_optimizer_states: true}",

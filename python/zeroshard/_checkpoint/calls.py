@@ -112,6 +112,8 @@ class CheckpointCalls(Getters):
             return None, None
 
         path, contents, schedule_steps = loaded
+        if parts.fp8 is not None:
+            parts.fp8.forget()
         parts.weights.changed(list(range(len(parts.weights.params))))
         values = decode(json.loads(contents["values"]), contents["shared"])
         rest = {key: unpack(packed) for key, packed in contents["buffers"].items()}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _core
 from .._executor import Gathered
+from .._fp8.cast import E4M3, cast
 from .._plan import Bucket, Plan
 from .._tensors import DTYPES, memory, to_bytes, view
 from .._world import World
@@ -109,11 +110,28 @@ class TorchExecutor:
     # The commands of the engine: `Executor` in Rust says what each must do.
 
     def gather(self, index: int, wants: bool) -> None:
-        pending = self._wire.gather(self._plan.buckets[index], self._shard(index))
+        self._gather(self._plan.buckets[index], self._shard(index), wants)
+
+    def gather_fp8(self, index: int, scales: list[float], wants: bool) -> None:
+        bucket, shard = self._plan.buckets[index], self._shard(index)
+        narrow = torch.zeros_like(shard, dtype=torch.uint8)
+        for place, scale in zip(bucket.params, scales, strict=True):
+            factor = torch.full((), scale, dtype=torch.float32, device=self._device)
+            values = cast(place.in_shard(shard), E4M3, factor)[0].values
+            place.in_shard(narrow).copy_(values.view(torch.uint8))
+        self._gather(bucket.as_fp8(), narrow, wants)
+
+    def _gather(self, bucket: Bucket, shard: Tensor, wants: bool) -> None:
+        pending = self._wire.gather(bucket, shard)
         if wants:
-            self._gathered[index] = pending
+            self._gathered[bucket.index] = pending
         else:
             pending()
+
+    def amaxes(self, params: list[int]) -> list[bytes]:
+        pieces = [self._state.weight_pieces[param] for param in params]
+        amaxes = [piece.abs().amax() if piece.numel() else piece.new_zeros(()) for piece in pieces]
+        return [to_bytes(torch.stack([amax.float() for amax in amaxes]))]
 
     def _shard(self, index: int) -> Tensor:
         bucket = self._plan.buckets[index]

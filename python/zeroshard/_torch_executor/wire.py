@@ -3,7 +3,8 @@
 Every collective is asynchronous. NCCL runs it on a stream of its own, and gloo on a thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -68,7 +69,7 @@ class Wire:
             return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
         rows = joined.split(bucket.shard_lens)
         rows[self._world.rank].copy_(shard)
-        return self._pending(self._each_owner(dist.broadcast, rows), joined)
+        return self._pending(self._each_owner(dist.broadcast, "group_src", rows), joined)
 
     def reduce(self, bucket: Bucket, joined: Tensor) -> Pending:
         """This rank's shard of the sum over ranks."""
@@ -79,21 +80,22 @@ class Wire:
             return self._pending([dist.all_reduce(joined, group=group, async_op=True)], joined)
         if bucket.cut == "whole":
             rows = joined.split(bucket.shard_lens)
-            return self._pending(self._each_owner(dist.reduce, rows), rows[self._world.rank])
+            return self._pending(
+                self._each_owner(dist.reduce, "group_dst", rows), rows[self._world.rank]
+            )
         shard = joined.new_empty(bucket.shard_len)
         return self._pending([_reduce_scatter(shard, joined, group=group, async_op=True)], shard)
 
     def _each_owner(
-        self, collective: Callable[..., dist.Work], rows: tuple[Tensor, ...]
-    ) -> list[dist.Work]:
-        group = self._group
+        self, collective: Callable[..., Any], root: str, rows: Sequence[Tensor]
+    ) -> list[Any]:
         return [
-            collective(row, dist.get_global_rank(group, owner), group=group, async_op=True)
+            collective(row, group=self._group, async_op=True, **{root: owner})
             for owner, row in enumerate(rows)
             if row.numel()
         ]
 
-    def _pending(self, works: list[dist.Work], result: Tensor) -> Pending:
+    def _pending(self, works: list[Any], result: Tensor) -> Pending:
         def finish() -> Tensor:
             while works:
                 self._world.wait(works.pop(), self._device)

@@ -3,6 +3,7 @@
 mod blocks;
 mod checkpoint;
 mod divergence;
+mod fp8;
 mod harness;
 mod models;
 mod ownership;

@@ -82,6 +82,7 @@ pub fn layout(depth: usize, ranks: usize) -> Arc<Layout> {
         group: Some(0),
         frozen: false,
         persistent: false,
+        fp8: false,
     };
     let defaults = Config::default().settings().clone();
     let settings = Settings { stage: 3, param_persistence_threshold: 0, ..defaults };

@@ -32,7 +32,15 @@ pub(super) fn next(action: &str, path: &Path) -> io::Result<()> {
 fn engine(world: &World) -> Engine {
     let config: Config = r#"{"zero_optimization": {"stage": 2}}"#.parse().unwrap();
     let (name, shape, dtype) = ("weight".into(), vec![9], Dtype::F32);
-    let params = vec![Param { name, shape, dtype, group: None, frozen: true, persistent: false }];
+    let params = vec![Param {
+        name,
+        shape,
+        dtype,
+        group: None,
+        frozen: true,
+        persistent: false,
+        fp8: false,
+    }];
     Engine::new(world, &config, Model { params, hypers: Hypers::Live(Vec::new()), views: false })
         .unwrap()
 }

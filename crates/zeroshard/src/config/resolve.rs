@@ -5,7 +5,9 @@ use std::time::Duration;
 use zeroshard_kernels::Dtype;
 
 use super::entries::Entries;
-use super::settings::{BatchSizes, LayoutKind, LossScale, Offload, Settings, TransportKind};
+use super::settings::{
+    BatchSizes, Fp8Settings, LayoutKind, LossScale, Offload, Settings, TransportKind,
+};
 use super::{batch, optimizer, scheduler};
 use crate::Result;
 
@@ -41,6 +43,7 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         precision,
         auto_cast: precision == Dtype::F16 && keys.flag("fp16.auto_cast"),
         loss_scale: if precision == Dtype::F16 { loss_scale(keys) } else { LossScale::Static(1.0) },
+        fp8: fp8(keys),
         max_skipped_steps: keys.number("zeroshard.max_skipped_steps") as u32,
         optimizer: optimizer::resolve(keys)?,
         scheduler: scheduler::resolve(keys)?,
@@ -73,6 +76,19 @@ fn precision(keys: &Entries) -> Result<Dtype> {
         (true, false) => Ok(Dtype::F16),
         (false, true) => Ok(Dtype::Bf16),
         (false, false) => Ok(Dtype::F32),
+    }
+}
+
+fn fp8(keys: &Entries) -> Fp8Settings {
+    let is = |key: &str, word| keys.text(&format!("zeroshard.fp8.{key}")).as_deref() == Some(word);
+    Fp8Settings {
+        enabled: keys.flag("zeroshard.fp8.enabled"),
+        delayed: !is("recipe", "current"),
+        hybrid: !is("format", "e4m3"),
+        margin: keys.number("zeroshard.fp8.margin") as u32,
+        history_len: keys.number("zeroshard.fp8.amax_history_len") as usize,
+        most_recent: is("amax_compute_algo", "most_recent"),
+        reduce_amax: keys.flag("zeroshard.fp8.reduce_amax"),
     }
 }
 

@@ -45,6 +45,8 @@ pub struct Settings {
     pub auto_cast: bool,
     /// `Static(1.0)` unless `precision` is fp16.
     pub loss_scale: LossScale,
+    /// How FP8 layers scale their tensors.
+    pub fp8: Fp8Settings,
     /// How many steps in a row may be skipped for a cause that the loss scale can't cure.
     pub max_skipped_steps: u32,
     /// The `optimizer` section.
@@ -141,6 +143,25 @@ pub enum LossScale {
         /// The lowest scale.
         min: f64,
     },
+}
+
+/// How FP8 layers scale their tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Fp8Settings {
+    /// Whether the config itself turns FP8 on.
+    pub enabled: bool,
+    /// Whether scales come from earlier micro-steps, and not from the tensor being cast.
+    pub delayed: bool,
+    /// Whether gradients are E5M2.
+    pub hybrid: bool,
+    /// Delayed scales are divided by two to this power.
+    pub margin: u32,
+    /// The micro-steps whose amaxes are kept.
+    pub history_len: usize,
+    /// Whether a delayed scale follows the last amax, and not the largest of the history.
+    pub most_recent: bool,
+    /// Whether amaxes are the largest over all ranks.
+    pub reduce_amax: bool,
 }
 
 /// An optimizer or a scheduler that a config names.

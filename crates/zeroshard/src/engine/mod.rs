@@ -3,13 +3,14 @@
 //! `pass` has forward and backward, `step` the update, and `state` reading and writing weights.
 
 mod checkpoint;
+mod fp8;
 mod pass;
 mod start;
 mod state;
 mod step;
 mod writes;
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use zeroshard_kernels::Hyper;
 
@@ -17,6 +18,7 @@ pub use self::state::LocalState;
 pub use self::step::{StepReport, Update};
 use crate::channel::Channel;
 use crate::config::{Batch, Config, Settings};
+use crate::fp8::Scales;
 use crate::layout::Layout;
 use crate::memory::MemoryReport;
 use crate::model::Param;
@@ -62,6 +64,7 @@ pub struct Engine {
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
+    fp8: Arc<Mutex<Scales>>,
     checkpoints: checkpoint::Checkpoints,
 }
 
@@ -137,7 +140,13 @@ impl Engine {
         let hypers = self.hypers();
         let moments =
             (0..self.layout.params.len()).map(|param| self.moments(param, &hypers).map(<[_]>::len));
-        MemoryReport::new(&self.layout, self.world.rank(), self.views, &moments.collect::<Vec<_>>())
+        let held = MemoryReport::new(
+            &self.layout,
+            self.world.rank(),
+            self.views,
+            &moments.collect::<Vec<_>>(),
+        );
+        MemoryReport { bytes_gathered: self.channel().member(self.id).gathered, ..held }
     }
 
     /// The names of `param`'s moments, or `None` if it has no training state.

@@ -16,10 +16,11 @@ impl Engine {
         if !self.shares_memory() {
             return self.call(Call::Gather, buckets, &[]);
         }
-        self.channel().execute(self.id, Call::Gather.name(), |executor| {
+        self.channel().guard(Call::Gather.name(), |channel| {
+            let member = channel.member(self.id);
             let leases = buckets
                 .iter()
-                .map(|&bucket| Ok(executor.gather(bucket, true)?.map(|lease| (bucket, lease))));
+                .map(|&bucket| Ok(member.gather(bucket, true)?.map(|lease| (bucket, lease))));
             leases.filter_map(Result::transpose).collect()
         })
     }

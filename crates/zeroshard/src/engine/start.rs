@@ -1,6 +1,6 @@
 //! Starting an engine: checking that the ranks mean the same job, and saying what is in effect.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::Dtype;
@@ -10,6 +10,7 @@ use crate::channel::{Channel, Member};
 use crate::config::{Choice, Config, LossScale, Offload, Settings, TransportKind};
 use crate::error::{Error, Result};
 use crate::executor::{Link, Setup};
+use crate::fp8::Scales;
 use crate::layout::Layout;
 use crate::ledger::Ledger;
 use crate::scaler::Scaler;
@@ -27,6 +28,13 @@ impl Engine {
         // First, so that whatever is refused below is refused on every rank.
         check_alike(&mut channel, &describe(settings, &model))?;
         check_support(settings, &*channel.link)?;
+        if settings.fp8.enabled && !model.params.iter().any(|param| param.fp8) {
+            return Err(Error::Config(
+                "zeroshard.fp8 is enabled, but the model has no layer for it: a linear layer whose \
+                 sizes are multiples of 16 in PyTorch, or an Fp8Linear in Burn; turn it off"
+                    .into(),
+            ));
+        }
         let batch = config.batch(world.size())?;
         if let (Hypers::Scheduled(groups), Some(Choice::BuiltIn(schedule))) =
             (&model.hypers, &settings.scheduler)
@@ -40,7 +48,11 @@ impl Engine {
         let setup =
             Setup { engine: channel.created, rank: world.rank(), layout: &layout, settings, views };
         let executor = channel.guard(CALL, |channel| channel.link.executor(&setup))?;
+        let fp8_weights = (0..count).filter(|&param| layout.params[param].fp8);
+        let fp8 = Arc::new(Mutex::new(Scales::new(settings.fp8, fp8_weights)));
         let id = channel.add(Member {
+            fp8: Arc::clone(&fp8),
+            gathered: 0,
             layout: Arc::clone(&layout),
             executor,
             ledger: Ledger::new(count),
@@ -62,6 +74,7 @@ impl Engine {
             held: vec![false; count],
             progress: Progress { steps: 0, skipped: 0, scaler, counts: vec![0; count] },
             first_skip: None,
+            fp8,
             checkpoints: Default::default(),
         })
     }
@@ -90,6 +103,11 @@ impl Engine {
             }
             LossScale::Static(_) => String::new(),
         };
+        let recipe = if settings.fp8.delayed { "delayed" } else { "current" };
+        let fp8 = match layout.params.iter().filter(|param| param.fp8).count() {
+            0 => String::new(),
+            layers => format!("{layers} layer(s), {recipe} scaling"),
+        };
         let micro = self.batch.micro.map_or("as given".into(), |micro| micro.to_string());
         let autos = self.config.autos().iter().map(|(key, value)| format!("{key} = {value}"));
         let rows = [
@@ -112,6 +130,7 @@ impl Engine {
             ),
             ("optimizer", optimizer.map_or(own_optimizer, str::to_owned)),
             ("schedule", schedule.map_or(own_schedule, str::to_owned)),
+            ("FP8", fp8),
             ("clipping", settings.clip.map_or("off".into(), |norm| format!("at norm {norm}"))),
             (
                 "offload",
@@ -168,7 +187,13 @@ fn describe(settings: &Settings, model: &Model) -> Vec<String> {
                 format!("{} in group {group}", if param.frozen { "frozen" } else { "trained" })
             }
         };
-        format!("parameter {} of shape {:?} in {}, {role}", param.name, param.shape, param.dtype)
+        format!(
+            "parameter {} of shape {:?} in {}{}, {role}",
+            param.name,
+            param.shape,
+            param.dtype,
+            if param.fp8 { " and FP8" } else { "" }
+        )
     });
     settings.map(|(key, value)| format!("the setting {key} = {value}")).chain(params).collect()
 }

@@ -39,7 +39,9 @@ impl Engine {
         let buckets: BTreeSet<usize> =
             params.iter().map(|&param| self.layout.places[param].bucket).collect();
         self.meet(name, None)?;
-        self.channel().execute(self.id, name, |executor| executor.publish(&Vec::from_iter(buckets)))
+        self.channel()
+            .execute(self.id, name, |executor| executor.publish(&Vec::from_iter(buckets)))?;
+        self.measure_fp8_weights(name, params)
     }
 
     /// Takes this rank's piece from the `whole` of a parameter's weight or moment.

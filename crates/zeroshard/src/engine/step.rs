@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::executor::Fault;
 use crate::scaler::Stuck;
 use crate::window::Share;
+use crate::world::lock;
 
 /// What one optimizer step did. It is the same on every rank.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +39,16 @@ pub struct Update {
     pub grad_scale: f32,
     /// The groups' hyperparameters.
     pub hypers: Vec<Hyper>,
+}
+
+/// What a rank brings to a step.
+#[derive(Serialize, Deserialize)]
+struct Request {
+    share: Share,
+    hypers: Vec<Hyper>,
+    /// Whether it is ready to end the window.
+    ends: bool,
+    amaxes: Vec<f32>,
 }
 
 /// What a rank finds when it looks at its gradients.
@@ -71,15 +82,12 @@ impl Engine {
 
     /// The part of [`step`](Self::step) before the update.
     pub fn begin_step(&mut self, joined: bool) -> Result<Option<Update>> {
-        if !joined && !self.window.is_boundary() {
+        let Some(requests) = self.meet_for_step(joined)? else {
             self.window.next_micro_step();
             return Ok(None);
-        }
-        self.reduce_all_held()?;
-        let request = (Share { joined, ..self.window.share }, self.hypers());
-        let requests =
-            self.channel().together(Some(self.id), if joined { JOIN } else { STEP }, &request)?;
-        let (shares, hypers): (Vec<Share>, Vec<Vec<Hyper>>) = requests.into_iter().unzip();
+        };
+        let (shares, hypers): (Vec<Share>, Vec<Vec<Hyper>>) =
+            requests.into_iter().map(|request| (request.share, request.hypers)).unzip();
         let loss_finite = self.window.loss_finite;
         self.window.reset();
         if shares.iter().all(Share::is_idle) {
@@ -101,6 +109,46 @@ impl Engine {
         let lr = hypers.first().map_or(0.0, |hyper| hyper.lr);
         let report = StepReport { step: self.progress.steps, lr, grad_norm, loss_scale, skipped };
         Ok(Some(Update { report, params, grad_scale: (divisor * clip).recip() as f32, hypers }))
+    }
+
+    /// Returns every rank's request, or `None` if the window goes on. Inside a window the ranks meet
+    /// only if they have FP8 layers, to reduce the amaxes of all of them at once.
+    fn meet_for_step(&mut self, joined: bool) -> Result<Option<Vec<Request>>> {
+        let ends = joined || self.window.is_boundary();
+        if ends {
+            self.reduce_all_held()?;
+        }
+        loop {
+            let amaxes = lock(&self.fp8).seen();
+            if !ends && amaxes.is_empty() {
+                return Ok(None);
+            }
+            let own = Request {
+                share: Share { joined, ..self.window.share },
+                hypers: self.hypers(),
+                ends,
+                amaxes,
+            };
+            let mut all =
+                self.channel().together(Some(self.id), if joined { JOIN } else { STEP }, &own)?;
+            lock(&self.fp8).advance(
+                &all.iter_mut().map(|r| std::mem::take(&mut r.amaxes)).collect::<Vec<_>>(),
+            );
+            let Some(inside) = all.iter().position(|request| !request.ends) else {
+                return Ok(Some(all));
+            };
+            if let Some(other) =
+                all.iter().position(|request| request.ends && !request.share.joined)
+            {
+                return Err(Error::Ranks(format!(
+                    "rank {other} is at the end of an accumulation window, but rank {inside} is not; \
+                     with FP8, every rank must call step equally often"
+                )));
+            }
+            if !joined {
+                return Ok(None);
+            }
+        }
     }
 
     /// Closes the window. Returns the parameters that have gradients, and every rank's finding.

@@ -1,59 +1,95 @@
 //! Assembles whole weights from the owners' pieces.
 
 use zeroshard_comm::Result;
+use zeroshard_kernels::{Cpu, Floats, Fp8};
 
 use super::{Host, Lease, Span, in_bytes, rounds};
+use crate::layout::Bucket;
 use crate::world::lock;
 
+/// The form in which a bucket travels: as it is, or in FP8 with a scale for each parameter.
+#[derive(Clone, Copy)]
+struct Form<'a> {
+    bucket: &'a Bucket,
+    scales: Option<&'a [f32]>,
+}
+
+impl Form<'_> {
+    /// The bytes of an element.
+    fn size(self) -> usize {
+        self.scales.map_or(self.bucket.dtype.size(), |_| 1)
+    }
+
+    /// Carries some weights of the bucket's `nth` parameter.
+    fn carry(self, nth: usize, from: &[u8], to: &mut [u8]) {
+        match self.scales {
+            None => to.copy_from_slice(from),
+            Some(scales) => {
+                Cpu::best().quantize(
+                    Floats::new(self.bucket.dtype, from),
+                    scales[nth],
+                    Fp8::E4M3,
+                    to,
+                );
+            }
+        }
+    }
+}
+
 impl Host {
-    pub(super) fn gather_bucket(&mut self, index: usize, wants: bool) -> Result<Option<Lease>> {
-        let bucket = &self.layout.buckets[index];
-        let len = bucket.gathered_len * bucket.dtype.size();
+    pub(super) fn gather_bucket(
+        &self,
+        index: usize,
+        scales: Option<&[f32]>,
+        wants: bool,
+    ) -> Result<Option<Lease>> {
+        let form = Form { bucket: &self.layout.buckets[index], scales };
+        let len = form.bucket.gathered_len * form.size();
         let mut lease = wants.then(|| self.pool.lease(len)).transpose()?;
         let target = lease.as_mut().map(Lease::bytes_mut);
-        if self.peers.is_empty() && bucket.cut.is_some() {
-            self.trade_pieces(index, target)?;
+        if self.peers.is_empty() && form.bucket.cut.is_some() {
+            self.trade_pieces(form, target)?;
         } else if let Some(target) = target {
-            self.copy_pieces(index, target);
+            self.copy_pieces(form, target);
         }
         Ok(lease)
     }
 
     /// Copies straight out of the owners' memory, without their help.
-    fn copy_pieces(&self, bucket: usize, target: &mut [u8]) {
-        let (layout, bucket) = (&self.layout, &self.layout.buckets[bucket]);
+    fn copy_pieces(&self, form: Form<'_>, target: &mut [u8]) {
+        let (layout, bucket) = (&self.layout, form.bucket);
         let owners = if bucket.cut.is_some() { 0..layout.ranks } else { self.rank..self.rank + 1 };
-        for &param in &bucket.params {
-            let target = &mut target[layout.places[param].offset * bucket.dtype.size()..];
+        for (nth, &param) in bucket.params.iter().enumerate() {
+            let target = &mut target[layout.places[param].offset * form.size()..];
             for owner in owners.clone() {
                 let peer = self.peers.get(owner).and_then(Option::as_ref);
                 let source = peer.map_or(self.shards.weights(), |peer| peer.bytes());
-                target[in_bytes(&layout.piece(param, owner).range, bucket.dtype.size())]
-                    .copy_from_slice(&source[self.shards.weight_bytes(param, owner)]);
+                let to = &mut target[in_bytes(&layout.piece(param, owner).range, form.size())];
+                form.carry(nth, &source[self.shards.weight_bytes(param, owner)], to);
             }
         }
     }
 
     /// Sends this rank's shard to all, and keeps what arrives if there is a `target`.
-    fn trade_pieces(&self, bucket: usize, mut target: Option<&mut [u8]>) -> Result<()> {
-        let (layout, bucket) = (&self.layout, &self.layout.buckets[bucket]);
-        let size = bucket.dtype.size();
+    fn trade_pieces(&self, form: Form<'_>, mut target: Option<&mut [u8]>) -> Result<()> {
+        let (layout, bucket, size) = (&self.layout, form.bucket, form.size());
         let mut transport = lock(&self.transport);
         for round in rounds(bucket.shard_len, transport.outbox().len() / size) {
             let spans = |rank| {
-                let span =
-                    |&param: &usize| Some((param, Span::of(&layout.piece(param, rank), &round)?));
-                bucket.params.iter().filter_map(span).collect::<Vec<_>>()
+                let span = |(nth, &param)| {
+                    Some((nth, param, Span::of(&layout.piece(param, rank), &round)?))
+                };
+                bucket.params.iter().enumerate().filter_map(span).collect::<Vec<_>>()
             };
-            for (param, span) in spans(self.rank) {
+            for (nth, param, span) in spans(self.rank) {
                 let piece = &self.shards.weights()[self.shards.weight_bytes(param, self.rank)];
-                transport.outbox()[in_bytes(&span.in_round, size)]
-                    .copy_from_slice(&piece[in_bytes(&span.in_piece, size)]);
+                let to = &mut transport.outbox()[in_bytes(&span.in_round, size)];
+                form.carry(nth, &piece[in_bytes(&span.in_piece, bucket.dtype.size())], to);
             }
             transport.all_gather(round.len() * size)?;
             let Some(target) = target.as_deref_mut() else { continue };
             for owner in 0..layout.ranks {
-                for (param, span) in spans(owner) {
+                for (_, param, span) in spans(owner) {
                     target[layout.places[param].offset * size..][in_bytes(&span.in_param, size)]
                         .copy_from_slice(&transport.inbox(owner)[in_bytes(&span.in_round, size)]);
                 }

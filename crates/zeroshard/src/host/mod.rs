@@ -85,7 +85,15 @@ struct Host {
 
 impl Executor for Host {
     fn gather(&mut self, bucket: usize, wants: bool) -> Result<Option<Lease>> {
-        self.gather_bucket(bucket, wants)
+        self.gather_bucket(bucket, None, wants)
+    }
+
+    fn gather_fp8(&mut self, bucket: usize, scales: &[f32], wants: bool) -> Result<Option<Lease>> {
+        self.gather_bucket(bucket, Some(scales), wants)
+    }
+
+    fn amaxes(&mut self, params: &[usize]) -> Result<Vec<f32>> {
+        Ok(params.iter().map(|&param| self.shards.amax(param)).collect())
     }
 
     fn hold(&mut self, gradient: Gradient<'_>, factor: f32, fresh: bool) -> Result<()> {

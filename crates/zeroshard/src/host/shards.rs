@@ -195,6 +195,12 @@ impl Shards {
         floats(&mut self.grads, bytes)
     }
 
+    /// The largest magnitude in this rank's piece of `param`, in the compute dtype.
+    pub fn amax(&self, param: usize) -> f32 {
+        let piece = &self.weights.bytes()[self.weight_bytes(param, self.rank)];
+        Cpu::best().amax(Floats::new(self.layout.params[param].dtype, piece))
+    }
+
     /// The squares of this rank's summed gradients of `params`.
     pub fn grad_squares(&mut self, params: &[usize]) -> Squares {
         params.iter().map(|&param| Cpu::best().squares(self.grad_mut(param))).sum()

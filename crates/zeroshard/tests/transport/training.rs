@@ -38,6 +38,7 @@ impl Run {
             group: trained.then_some(0),
             frozen: !trained,
             persistent: false,
+            fp8: false,
         };
         let params = [
             ("0.fc.bias", 3, Dtype::F32),

@@ -96,4 +96,17 @@ pub const KEYS: &[Key] = &[
     key("zeroshard.timeout_s", Number(SECONDS), "600", "Seconds that a rank waits for the others."),
     key("zeroshard.max_skipped_steps", COUNT, "10",
         "Steps in a row that may be skipped for a cause that the loss scale can't cure."),
+
+    section("zeroshard.fp8").switch("zeroshard.fp8.enabled", OFF_ON),
+    key("zeroshard.fp8.enabled", Flag, "false", "Linear layers compute from [FP8](fp8.md) values."),
+    key("zeroshard.fp8.recipe", Word(&["delayed", "current"]), "delayed",
+        "Scale by the amaxes of earlier micro-steps, or by the tensor's own."),
+    key("zeroshard.fp8.format", Word(&["hybrid", "e4m3"]), "hybrid",
+        "Gradients are E5M2, or E4M3 like inputs and weights."),
+    key("zeroshard.fp8.margin", Whole(0, 32), "0", "Delayed scales are divided by 2 to this power."),
+    key("zeroshard.fp8.amax_history_len", Whole(1, 1 << 16), "1024",
+        "Micro-steps whose amaxes are kept."),
+    key("zeroshard.fp8.amax_compute_algo", Word(&["max", "most_recent"]), "max",
+        "A delayed scale follows the largest amax of the history, or the last."),
+    key("zeroshard.fp8.reduce_amax", Flag, "true", "Amaxes are the largest over all ranks."),
 ];

@@ -26,7 +26,6 @@ pub const KEYS: &[Key] = &[
     refused("amp", OptIn, "false", USE_16_BIT),
     refused("msamp", OptIn, "false", USE_16_BIT),
     refused("torch_autocast", OptIn, "false", USE_16_BIT),
-    refused("zeroshard.fp8", OptIn, "false", USE_16_BIT),
     refused("fp16.fp16_master_weights_and_grads", Flag, "false", ALWAYS_FP32),
     refused("bf16.bf16_master_weights_and_grads", Flag, "false", ALWAYS_FP32),
     refused("bf16.bf16_optimizer_states", Flag, "false", ALWAYS_FP32),

@@ -80,6 +80,7 @@ impl Engine {
             ))
         })?;
         self.restore_progress(&manifest, options);
+        self.restore_fp8(&extras.shared);
 
         let Fit { buffers, missing, unexpected, .. } = fit;
         let Manifest { keys, values, files: seals, .. } = manifest;

@@ -1,0 +1,1 @@
+"""FP8 linear layers. ``zeroshard.fp8`` has the public names."""

@@ -1,0 +1,155 @@
+"""The FP8 linear layer, and the switch that turns FP8 on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .._parameter import ShardedParameter
+from .._sharded import in_backward
+from .cast import Cast, product
+from .table import GRAD, INPUT, WEIGHT, Scaling, Table
+
+_enabled: ContextVar[bool | None] = ContextVar("zeroshard.fp8", default=None)
+
+
+@contextmanager
+def autocast(enabled: bool = True) -> Iterator[None]:
+    """Turns FP8 on or off for the forward passes in a ``with`` block.
+
+    Outside any block it is on if the config has ``zeroshard.fp8.enabled``. Backward follows its
+    forward, inside the block or not.
+    """
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+class Link:
+    """A layer's row in a table."""
+
+    def __init__(self, table: Table, param: int, has_engine: bool) -> None:
+        self.table, self.param, self._has_engine = table, param, has_engine
+        self._ends_in: int | None = None
+
+    def note_backward(self) -> None:
+        """An engine's ``step`` ends a micro-step. Without one, the end of backward does."""
+        task = torch._C._current_graph_task_id()
+        if not self._has_engine and self._ends_in != task:
+            self._ends_in = task
+            torch.autograd.Variable._execution_engine.queue_callback(self.table.advance_alone)
+
+
+# Not an attribute, so that a copy or a pickle of a layer doesn't take its engine along.
+links: WeakKeyDictionary["Linear", Link] = WeakKeyDictionary()
+
+
+class Linear(nn.Linear):
+    """An ``nn.Linear`` whose input, weight and output gradient are cast to FP8 while that is on."""
+
+    _was_on = False
+
+    @property
+    def fp8_meta(self) -> dict[str, Scaling]:
+        """A copy of the scaling state, under ``scaling_fwd`` and ``scaling_bwd``."""
+        link = self._link()
+        return link.table.meta(link.param)
+
+    def _link(self) -> Link:
+        if self not in links or links[self].table.device != self.weight.device:
+            links[self] = Link(Table.alone(self.weight.device), 0, has_engine=False)
+        return links[self]
+
+    def _is_on(self) -> bool:
+        if in_backward():  # a recomputation
+            return self._was_on
+        on = _enabled.get()
+        on = self._link().table.on_by_default if on is None else on
+        # Reentrant checkpointing runs its first pass with both kinds of gradient off.
+        first_pass = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        if torch.is_grad_enabled() or first_pass:
+            self._was_on = on
+        return on
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        if not self._is_on():
+            return super().forward(input)
+        device, dtype = input.device.type, input.dtype
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+        trains = self.training and torch.is_grad_enabled()
+        rows = input.reshape(-1, input.shape[-1])
+        output = _Product.apply(rows, self.weight, self._link(), dtype, trains)
+        if self.bias is not None:
+            output = output + self.bias.to(dtype)
+        return output.view(*input.shape[:-1], self.out_features)  # type: ignore[no-any-return]
+
+
+def _is_sharded(weight: Tensor) -> bool:
+    return isinstance(weight, ShardedParameter) and weight._zeroshard.fp8_group is not None
+
+
+def _cast_weight(link: Link, weight: Any) -> tuple[Cast, Tensor]:
+    if _is_sharded(weight):
+        return link.table.sharded_weight(link.param, weight._zeroshard.in_fp8())
+    return link.table.cast(link.param, WEIGHT, weight)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, link: Link, dtype: torch.dtype, trains: bool
+    ) -> Tensor:
+        x, x_amax = link.table.cast(link.param, INPUT, rows)
+        w, w_amax = _cast_weight(link, weight)
+        ctx.link, ctx.amaxes, ctx.dtypes = link, (x_amax, w_amax), (rows.dtype, weight.dtype)
+        if trains:  # even if no gradient comes this way
+            _observe(ctx)
+        # A sharded weight is gathered again, so that the graph doesn't keep the model.
+        ctx.sharded = (weight, weight._version) if _is_sharded(weight) else None
+        ctx.save_for_backward(*x, *(() if ctx.sharded else w))
+        return product(x, w.t(), dtype, forward=True).to(dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        link, saved = ctx.link, ctx.saved_tensors
+        g, amax = link.table.cast(link.param, GRAD, grad)
+        link.table.observe(link.param, GRAD, amax)
+        _observe(ctx)
+        link.note_backward()
+        if ctx.sharded and ctx.sharded[0]._version != ctx.sharded[1]:
+            raise RuntimeError("an FP8 layer's weight has changed since forward; run forward again")
+
+        def weight() -> Cast:
+            return _cast_weight(link, ctx.sharded[0])[0] if ctx.sharded else Cast(*saved[2:])
+
+        factors: list[Callable[[], tuple[Cast, Cast]]]
+        factors = [lambda: (g, weight()), lambda: (g.t(), Cast(*saved[:2]))]
+        grads = [
+            product(*pair(), dtype, forward=False).to(dtype) if needed else None
+            for pair, dtype, needed in zip(factors, ctx.dtypes, ctx.needs_input_grad, strict=False)
+        ]
+        return *grads, None, None, None
+
+
+def _observe(ctx: Any) -> None:
+    """A maximum, so that seeing an amax again changes nothing."""
+    for operand, amax in zip((INPUT, WEIGHT), ctx.amaxes, strict=True):
+        ctx.link.table.observe(ctx.link.param, operand, amax)
+
+
+def convertible(model: nn.Module) -> dict[str, nn.Linear]:
+    """The plain linear layers whose sizes FP8 hardware takes."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and not (module.in_features % 16 or module.out_features % 16)
+    }
