@@ -58,6 +58,18 @@ def test_a_run_on_nvme_resumes(transport, tmp_path):
     assert_same_bits(trained(second, range(2, 4)), trained(first, range(2, 4)))
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@on_ranks(2)
+def test_fp8_weights_are_gathered_from_files(transport, tmp_path):
+    def run(device):
+        own = {"fp8": {"enabled": True}}
+        settings = offloaded(transport, 3, [device] * 2, tmp_path, bf16=BF16, own=own)
+        model = build(lambda: mlp(16, 48, 32))
+        return trained(zeroshard.initialize(model=model, config=settings)[0])
+
+    assert_same_bits(run("nvme"), run("cpu"))
+
+
 @on_ranks(2)
 def test_what_nvme_cannot_do_is_refused_at_the_start(tmp_path):
     with pytest.raises(ValueError, match=r"RMSprop.*can't be offloaded to nvme"):

@@ -7,6 +7,7 @@ mod checkpoint;
 mod config;
 mod disk;
 mod engine;
+mod fp8;
 mod log;
 mod memory;
 mod plan;
@@ -59,5 +60,8 @@ mod _core {
         RanksError, config::Config, engine::Engine, log::take_logs, memory::Buffer, set_threads,
     };
     #[pymodule_export]
-    use super::{checkpoint::Checkpoints, main, task::Task, world::World};
+    use super::{
+        checkpoint::Checkpoints, fp8::Fp8Scales, fp8::fp8_cast, fp8::fp8_widen, main, task::Task,
+        world::World,
+    };
 }

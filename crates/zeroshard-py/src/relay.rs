@@ -84,6 +84,19 @@ impl Executor for Relay {
         self.ask("gather", (bucket, wants)).map(|_| None)
     }
 
+    fn gather_fp8(&mut self, bucket: usize, scales: &[f32], wants: bool) -> Result<Option<Lease>> {
+        self.ask("gather_fp8", (bucket, scales.to_vec(), wants)).map(|_| None)
+    }
+
+    fn amaxes(&mut self, params: &[usize]) -> Result<Vec<f32>> {
+        match &self.host {
+            Some(host) => params.iter().map(|&param| host.amax(param)).collect(),
+            None => {
+                Ok(bytemuck::pod_collect_to_vec(&self.ask("amaxes", (params.to_vec(),))?.concat()))
+            }
+        }
+    }
+
     fn hold(&mut self, gradient: Gradient<'_>, factor: f32, fresh: bool) -> Result<()> {
         self.ask("hold", (gradient.param, factor, fresh)).map(drop)
     }
@@ -127,7 +140,7 @@ impl Executor for Relay {
         if slot == Slot::Grad {
             self.ask("settle", ())?;
         }
-        if let Some(host) = &mut self.host {
+        if let Some(host) = &self.host {
             return host.read(param, slot);
         }
         let mut piece = vec![0.0f32; self.layout.piece(param, self.rank).range.len()];

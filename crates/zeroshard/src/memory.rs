@@ -36,6 +36,8 @@ pub struct MemoryReport {
     pub peak: usize,
     /// What one process would hold of the first four kinds, with nothing sharded.
     pub unsharded: usize,
+    /// Not held but moved: the sharded weights that this rank has gathered since the start.
+    pub bytes_gathered: usize,
 }
 
 /// Who holds the buffers, and how the model gets at them.

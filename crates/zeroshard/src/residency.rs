@@ -1,7 +1,10 @@
 //! Which units a rank keeps gathered, for a front end that sees each use of a weight.
 //!
 //! Releasing a unit is always safe: a later use gathers it again. So the policy needs no word from
-//! the model on when it is done with a unit, and ranks need not follow it alike.
+//! the model on when it is done with a unit, and ranks need not follow it alike. "Unit" here means
+//! a [group](Layout::gather_group), which is a unit unless that has FP8 weights.
+
+use std::collections::HashMap;
 
 use crate::layout::Layout;
 
@@ -32,9 +35,9 @@ pub struct Moves {
 #[derive(Clone, Debug)]
 pub struct Residency {
     /// The sharded elements of each unit.
-    sizes: Vec<usize>,
+    sizes: HashMap<usize, usize>,
     /// The sharded bytes of each unit, and the most that were gathered at once.
-    bytes: Vec<usize>,
+    bytes: HashMap<usize, usize>,
     peak: usize,
     /// The elements to gather ahead of their use.
     budget: usize,
@@ -54,11 +57,15 @@ pub struct Residency {
 impl Residency {
     /// With a `budget` above zero, at least one unit is gathered ahead.
     pub fn new(layout: &Layout, budget: usize) -> Self {
-        let (mut sizes, mut bytes) = (vec![0; layout.units()], vec![0; layout.units()]);
-        for bucket in layout.buckets.iter().filter(|bucket| !bucket.kept) {
-            let unit = layout.places[bucket.params[0]].unit;
-            sizes[unit] += bucket.gathered_len;
-            bytes[unit] += bucket.gathered_len * bucket.dtype.size();
+        let (mut sizes, mut bytes) = (HashMap::new(), HashMap::new());
+        for (index, bucket) in layout.buckets.iter().enumerate().filter(|(_, bucket)| !bucket.kept)
+        {
+            for in_fp8 in [false].into_iter().chain(bucket.fp8.then_some(true)) {
+                let group = layout.gather_group(index, in_fp8);
+                let size = if in_fp8 { 1 } else { bucket.dtype.size() };
+                *sizes.entry(group).or_default() += bucket.gathered_len;
+                *bytes.entry(group).or_default() += bucket.gathered_len * size;
+            }
         }
         let (resident, recent, ahead, pinned, history, trace) = Default::default();
         Self {
@@ -101,7 +108,7 @@ impl Residency {
 
     /// The bytes that are gathered now, and at their peak.
     pub fn gathered_bytes(&self) -> [usize; 2] {
-        [self.resident.iter().map(|&unit| self.bytes[unit]).sum(), self.peak]
+        [self.resident.iter().filter_map(|unit| self.bytes.get(unit)).sum(), self.peak]
     }
 
     /// Moves on in the history. Prefetching in batches saves rounds of agreement, and it depends
@@ -119,7 +126,7 @@ impl Residency {
         if self.ahead.is_empty() && self.budget > 0 {
             let mut total = 0;
             for &next in &history[self.cursor..] {
-                total += self.sizes[next];
+                total += self.sizes.get(&next).unwrap_or(&0);
                 if total > self.budget && !self.ahead.is_empty() {
                     break;
                 }

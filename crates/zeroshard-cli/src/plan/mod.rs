@@ -83,6 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
         group: Some(0),
         frozen: false,
         persistent: false,
+        fp8: false,
     };
     let params: Vec<Param> = shapes.into_iter().map(param).collect();
     let (optimizer, moments) = match &given.optimizer {
@@ -101,6 +102,10 @@ pub fn run(args: &Args) -> Result<()> {
     if matches!(runner, Runner::Copies | Runner::Mpi) {
         notes
             .push("Burn has its own copy of the weights that stay whole, which is counted.".into());
+    }
+
+    if given.fp8.enabled {
+        notes.push("FP8 saves no training state. At stage 3 it gathers less than is shown.".into());
     }
 
     let moments = vec![Some(moments); params.len()];

@@ -30,7 +30,8 @@ impl Engine {
         let moments: &Vec<_> = &moments.map(|names| names.map(<[_]>::len)).collect();
         let (runner, accumulation) = (self.runner, self.batch.accumulation);
         let job = Job { layout, settings: self.settings(), runner, accumulation, moments };
-        MemoryReport::new(&job, self.world.rank(), gathered)
+        let bytes_gathered = self.channel().member(self.id).gathered;
+        MemoryReport { bytes_gathered, ..MemoryReport::new(&job, self.world.rank(), gathered) }
     }
 
     /// The summary's line on offload, which is empty without any.

@@ -3,6 +3,7 @@
 //! `pass` has forward and backward, `step` the update, and `state` reading and writing weights.
 
 mod checkpoint;
+mod fp8;
 mod memory;
 mod pass;
 mod start;
@@ -10,7 +11,7 @@ mod state;
 mod step;
 mod writes;
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use zeroshard_kernels::Hyper;
 
@@ -18,6 +19,7 @@ pub use self::state::LocalState;
 pub use self::step::{StepReport, Update};
 use crate::channel::Channel;
 use crate::config::{Batch, Config, Settings};
+use crate::fp8::Scales;
 use crate::layout::Layout;
 use crate::memory::Runner;
 use crate::model::Param;
@@ -63,6 +65,7 @@ pub struct Engine {
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
+    fp8: Arc<Mutex<Scales>>,
     checkpoints: checkpoint::Checkpoints,
 }
 

@@ -155,15 +155,23 @@ impl Homes {
 
     /// The place on disk of some `bytes` of `bucket` in `lane`, if they are not in memory.
     pub(super) fn extent(&self, bucket: usize, lane: Lane, bytes: Range<usize>) -> Option<Extent> {
-        let file = match lane {
-            Lane::Weights if self.layout.buckets[bucket].kept => return None,
-            Lane::Weights => self.weight_file.as_ref()?,
-            _ => self.state_file.as_ref()?,
-        };
-        Some(Extent { file: Arc::clone(file), bytes: self.in_file(lane, bytes) })
+        Some(Extent {
+            file: Arc::clone(self.file(bucket, lane)?),
+            bytes: self.in_file(lane, bytes),
+        })
     }
 
-    fn in_file(&self, lane: Lane, bytes: Range<usize>) -> Range<usize> {
+    /// The file that has `bucket`'s part of `lane`, if that is not in memory.
+    pub(super) fn file(&self, bucket: usize, lane: Lane) -> Option<&Arc<DiskFile>> {
+        match lane {
+            Lane::Weights if self.layout.buckets[bucket].kept => None,
+            Lane::Weights => self.weight_file.as_ref(),
+            _ => self.state_file.as_ref(),
+        }
+    }
+
+    /// Where some `bytes` of `lane` are in its file.
+    pub(super) fn in_file(&self, lane: Lane, bytes: Range<usize>) -> Range<usize> {
         let start = (lane as usize).saturating_sub(1) * self.size(lane);
         start + bytes.start..start + bytes.end
     }

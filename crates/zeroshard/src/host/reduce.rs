@@ -150,7 +150,7 @@ fn trade_sums(
     let me = transport.rank();
     for (param, span) in spans(me) {
         let outbox = &mut transport.outbox()[in_bytes(&span.in_round, 4)];
-        shards.copy_out(param, Lane::Grads, &span.in_piece, outbox)?;
+        shards.source(param, Lane::Grads, &span.in_piece).copy_to(outbox)?;
     }
     transport.all_gather(4 * len)?;
     for rank in (0..transport.size()).filter(|&rank| rank != me) {

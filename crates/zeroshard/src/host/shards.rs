@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use zeroshard_comm::{Alias, Memory, Result};
+use zeroshard_comm::{Alias, DiskFile, Memory, Result};
 use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut};
 
 use super::homes::{Extent, Homes, Lane};
@@ -16,6 +16,40 @@ pub struct Region {
     pub memory: Alias,
     /// Where in it they are.
     pub bytes: Range<usize>,
+}
+
+/// Some stored elements, of this rank or of another.
+pub(super) enum Source<'a> {
+    Memory(&'a [u8]),
+    Disk(&'a DiskFile, Range<usize>),
+}
+
+impl Source<'_> {
+    pub fn copy_to(self, target: &mut [u8]) -> Result<()> {
+        match self {
+            Source::Memory(bytes) => target.copy_from_slice(bytes),
+            Source::Disk(file, bytes) => file.read(bytes.start, target)?,
+        }
+        Ok(())
+    }
+
+    /// Shows `look` the elements, in parts if they are on disk, each with its place among them.
+    pub fn in_parts(self, dtype: Dtype, mut look: impl FnMut(usize, Floats<'_>)) -> Result<()> {
+        match self {
+            Source::Memory(bytes) => look(0, Floats::new(dtype, bytes)),
+            Source::Disk(file, bytes) => {
+                let len = bytes.len() / dtype.size();
+                let mut room = vec![0f32; len.min(CHUNK)];
+                for part in rounds(len, CHUNK) {
+                    let room =
+                        &mut bytemuck::cast_slice_mut(&mut room)[..part.len() * dtype.size()];
+                    file.read(bytes.start + part.start * dtype.size(), room)?;
+                    look(part.start, Floats::new(dtype, room));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The buffers of one engine on one rank.
@@ -65,10 +99,6 @@ impl Shards {
         self.homes.layout.piece(param, self.homes.rank).range.len()
     }
 
-    fn extent(&self, param: usize, lane: Lane, bytes: &Range<usize>) -> Option<Extent> {
-        self.homes.extent(self.homes.layout.places[param].bucket, lane, bytes.clone())
-    }
-
     /// Gives a frozen bucket its state.
     pub fn activate(&mut self, bucket: usize) -> Result<()> {
         if self.active[bucket] || self.homes.layout.buckets[bucket].dtype == Dtype::F32 {
@@ -86,10 +116,10 @@ impl Shards {
     /// This rank's piece of `param` as it is stored, if that is in memory.
     pub fn view(&self, param: usize, slot: Slot) -> Option<Floats<'_>> {
         let lane = self.lane(param, slot);
-        let bytes = self.homes.piece(param, lane, self.homes.rank);
-        self.extent(param, lane, &bytes).is_none().then(|| {
-            Floats::new(self.homes.dtype(param, lane), &self.memories[lane as usize].bytes()[bytes])
-        })
+        match self.source(param, lane, &(0..self.len(param))) {
+            Source::Memory(bytes) => Some(Floats::new(self.homes.dtype(param, lane), bytes)),
+            Source::Disk(..) => None,
+        }
     }
 
     /// Where this rank's piece of `param` is. It must be in memory.
@@ -114,20 +144,13 @@ impl Shards {
             .map(|lane| self.homes.extent(bucket, lane, self.homes.bucket(bucket, lane)))
     }
 
-    /// Copies some `elements` of this rank's piece of `param` as they are stored.
-    pub(super) fn copy_out(
-        &self,
-        param: usize,
-        lane: Lane,
-        elements: &Range<usize>,
-        target: &mut [u8],
-    ) -> Result<()> {
+    /// Some `elements` of this rank's piece of `param`, to read.
+    pub(super) fn source(&self, param: usize, lane: Lane, elements: &Range<usize>) -> Source<'_> {
         let bytes = self.homes.part(param, lane, elements);
-        match self.extent(param, lane, &bytes) {
-            Some(Extent { file, bytes }) => file.read(bytes.start, target)?,
-            None => target.copy_from_slice(&self.memories[lane as usize].bytes()[bytes]),
+        match self.homes.file(self.homes.layout.places[param].bucket, lane) {
+            Some(file) => Source::Disk(file, self.homes.in_file(lane, bytes)),
+            None => Source::Memory(&self.memories[lane as usize].bytes()[bytes]),
         }
-        Ok(())
     }
 
     /// Lets `change` write some `elements` of this rank's piece of `param`. On disk they come in
@@ -140,7 +163,8 @@ impl Shards {
         mut change: impl FnMut(Range<usize>, &mut [u8]),
     ) -> Result<()> {
         let bytes = self.homes.part(param, lane, elements);
-        let Some(Extent { file, bytes }) = self.extent(param, lane, &bytes) else {
+        let bucket = self.homes.layout.places[param].bucket;
+        let Some(Extent { file, bytes }) = self.homes.extent(bucket, lane, bytes.clone()) else {
             change(0..elements.len(), &mut self.memories[lane as usize].bytes_mut()[bytes]);
             return Ok(());
         };
@@ -157,21 +181,23 @@ impl Shards {
     }
 
     /// This rank's piece of `param`, in fp32.
-    pub fn read(&mut self, param: usize, slot: Slot) -> Result<Vec<f32>> {
+    pub fn read(&self, param: usize, slot: Slot) -> Result<Vec<f32>> {
         let (lane, mut values) = (self.lane(param, slot), vec![0.0; self.len(param)]);
-        let dtype = self.homes.dtype(param, lane);
-        let bytes = self.homes.piece(param, lane, self.homes.rank);
-        let Some(Extent { file, bytes }) = self.extent(param, lane, &bytes) else {
-            let stored = Floats::new(dtype, &self.memories[lane as usize].bytes()[bytes]);
-            Cpu::best().cast(stored, values.as_mut_slice().into());
-            return Ok(values);
-        };
-        for (start, part) in bytes.step_by(CHUNK * dtype.size()).zip(values.chunks_mut(CHUNK)) {
-            let room = &mut self.stream.scratch()[..part.len() * dtype.size()];
-            file.read(start, room)?;
-            Cpu::best().cast(Floats::new(dtype, room), part.into());
-        }
+        let source = self.source(param, lane, &(0..values.len()));
+        source.in_parts(self.homes.dtype(param, lane), |at, part| {
+            Cpu::best().cast(part, (&mut values[at..at + part.numel()]).into());
+        })?;
         Ok(values)
+    }
+
+    /// The largest magnitude in this rank's piece of `param`, in the compute dtype.
+    pub fn amax(&self, param: usize) -> Result<f32> {
+        let (source, mut bits) = (self.source(param, Lane::Weights, &(0..self.len(param))), 0);
+        // Magnitudes are in the order of their bits, with NaN above all.
+        source.in_parts(self.homes.layout.params[param].dtype, |_, part| {
+            bits = Cpu::best().amax(part).to_bits().max(bits);
+        })?;
+        Ok(f32::from_bits(bits))
     }
 
     /// Overwrites this rank's piece of `param`.

@@ -133,7 +133,7 @@ fn shard<'a>(
     let [weights, masters, grads, first, second] = memories.each_mut().map(|memory| {
         let lane = lanes.next().unwrap_or(Lane::Weights);
         let bytes = homes.part(param, lane, elements);
-        match rooms.next().filter(|_| homes.extent(bucket, lane, bytes.clone()).is_some()) {
+        match rooms.next().filter(|_| homes.file(bucket, lane).is_some()) {
             Some(room) => &mut room[..bytes.len()],
             None => &mut memory.bytes_mut()[bytes],
         }

@@ -28,6 +28,7 @@ pub fn params(sizes: impl IntoIterator<Item = (usize, Dtype)>) -> Vec<Param> {
         group: Some(0),
         frozen: false,
         persistent: false,
+        fp8: false,
     };
     sizes.into_iter().enumerate().map(param).collect()
 }
