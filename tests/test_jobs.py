@@ -133,3 +133,29 @@ def test_a_cut_link_ends_the_job_on_both_hosts(hosts, tmp_path):
         output = node.communicate(timeout=DEADLINE)[0]
         assert node.returncode != 0
         assert f"error on rank {side}: rank {1 - side} did not arrive" in output, output
+
+
+def test_an_offloaded_step_needs_no_compiler_and_no_writable_home(tmp_path):
+    """Also after ranks were killed while they started: there is no build cache and no lock file."""
+    home = tmp_path / "home"
+    home.mkdir(mode=0o555)
+    program = """if True:
+        import copy, torch, zeroshard
+        model = torch.nn.Linear(3, 2)
+        config = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+                  "zeroshard": {"transport": "torch"}}
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        engine = zeroshard.initialize(model=model, optimizer=optimizer, config=config)[0]
+        twin = copy.deepcopy(model)
+        plain = torch.optim.AdamW(twin.parameters(), lr=0.1)
+        for each, optimizer in [(model, optimizer), (twin, plain)]:
+            each(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+        torch.testing.assert_close(engine.state_dict(), twin.state_dict())
+    """
+    command = [*LAUNCH, "2", "--", sys.executable, "-c", program]
+    env = {"HOME": str(home), "PATH": "", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    with pytest.raises(subprocess.TimeoutExpired):
+        subprocess.run(command, env=env, timeout=0.7, check=False)
+    subprocess.run(command, env=env, timeout=DEADLINE, check=True)
+    assert list(home.iterdir()) == []

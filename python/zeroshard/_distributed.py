@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 _LOOPBACK = ("127.0.0.1", "localhost")
 _OPEN_MPI = {
@@ -53,9 +54,9 @@ def init_distributed(
         env.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     env.setdefault("MASTER_PORT", str(distributed_port))
 
-    store: dist.Store | None = None
+    store: Store | None = None
     if size == 1:
-        store, init_method = dist.HashStore(), None
+        store, init_method = HashStore(), None
     elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         store = _loopback_store(rank, size, timeout)
     if (device := default_device()).type == "cuda":
@@ -64,13 +65,13 @@ def init_distributed(
     dist.init_process_group(backend, init_method, timeout, size, rank, store)
 
 
-def _loopback_store(rank: int, size: int, timeout: timedelta) -> dist.Store | None:
+def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
     """PyTorch's own store would listen on every interface, whatever the address says."""
     if os.environ.get("MASTER_ADDR") not in _LOOPBACK:
         return None
     address = (_LOOPBACK[0], int(os.environ["MASTER_PORT"]))
     listener = socket.create_server(address).detach() if rank == 0 else None
-    return dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
+    return TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
 
 
 def default_device() -> torch.device:
@@ -80,9 +81,9 @@ def default_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
-def private_store(group: dist.ProcessGroup, name: str) -> dist.Store:
+def private_store(group: dist.ProcessGroup, name: str) -> Store:
     store = dist.distributed_c10d._get_process_group_store(group)
-    return dist.PrefixStore(f"zeroshard/{name}", store)
+    return PrefixStore(f"zeroshard/{name}", store)
 
 
 def private_gloo(like: dist.ProcessGroup, name: str, seconds: float) -> dist.ProcessGroup:

@@ -147,7 +147,7 @@ class _Trial:
 
     def _optimizer_for(self, pieces: list[Tensor]) -> Optimizer:
         blank = _blank_copy(self._optimizer)
-        group = copy.deepcopy(blank.param_groups[self._group]) | {"params": pieces}
+        group: dict[str, Any] = copy.deepcopy(blank.param_groups[self._group]) | {"params": pieces}
         # A rate in warm-up, or a small one, would hide every difference.
         if group.get("lr") is not None:
             group["lr"] = max(float(group["lr"]), 0.1)

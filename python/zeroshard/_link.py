@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
 
 from ._distributed import private_gloo, private_store
 from ._tensors import empty_bytes, from_bytes, to_bytes
@@ -58,7 +59,7 @@ class Link:
 
     def _all_gather(self, part: bytes, length: int) -> list[bytes]:
         parts = [empty_bytes(length) for _ in range(self._size)]
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = AllgatherOptions()
         # Just after our own deadline, so that no thread of gloo's holds up the exit.
         options.timeout = timedelta(seconds=self.seconds + 2)
         self._round += 1

@@ -170,7 +170,7 @@ def check_fresh(optimizer: Optimizer) -> None:
 
 def attach(optimizer: Optimizer, engine: Engine) -> None:
     vars(optimizer).pop("step", None)  # a scheduler's wrapper around the original method
-    optimizer.__class__ = _attached_class(type(optimizer))
+    optimizer.__class__ = _attached_class(type(optimizer))  # type: ignore[arg-type]
     vars(optimizer).update(_engine=engine, _opt_called=True)
 
 

@@ -25,7 +25,7 @@ class Output(Tensor):
         return value
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: tuple[type, ...],
@@ -35,7 +35,7 @@ class Output(Tensor):
         if any(issubclass(kind, ShardedParameter) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
-        marked = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
+        marked: list[Any] = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
         if not marked:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)

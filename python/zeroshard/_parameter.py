@@ -40,7 +40,7 @@ class ShardedParameter(nn.Parameter):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: object,

@@ -23,7 +23,7 @@ def saving_handles() -> AbstractContextManager[object]:
     """Only the innermost hooks count, so the user's own, or activation checkpointing's, win."""
     innermost = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     is_taken = innermost is not None and innermost(True) is not None
-    if is_taken or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if is_taken or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 

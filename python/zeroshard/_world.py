@@ -79,7 +79,7 @@ class World:
         """The group that moves tensors. A second NCCL communicator would only cost memory."""
         return self.link.cpu_group if device.type == "cpu" else self.link.users_group
 
-    def wait(self, work: dist.Work, device: torch.device) -> None:
+    def wait(self, work: Any, device: torch.device) -> None:
         """On a GPU this makes the current stream wait, and returns at once."""
         if device.type == "cpu":
             self.link.wait(work)

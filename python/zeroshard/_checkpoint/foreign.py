@@ -16,7 +16,8 @@ State = tuple[dict[str, bytes], dict[str, Packed], str]
 def capture(foreign: Foreign) -> dict[int, State]:
     states = {}
     for index, piece in foreign.pieces.items():
-        pieces, whole, scalars = {}, {}, {}
+        pieces, scalars = {}, {}
+        whole: dict[str, Packed] = {}
         for key, value in foreign.inner.state.get(piece, {}).items():
             name = f"the optimizer's {key}"
             if not isinstance(value, Tensor):
