@@ -27,7 +27,7 @@ def run(ranks, how, weights, config, steps):
     env = os.environ | {"DS_ACCELERATOR": "cpu"}
     output = subprocess.check_output([*command, str(steps)], timeout=DEADLINE, env=env)
     print(output.decode())
-    return [json.loads(line) for line in output.splitlines()]
+    return [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
 
 
 def test_an_offloaded_job_stays_within_a_tenth_of_its_plan(weights, tmp_path):
@@ -42,7 +42,8 @@ def test_an_offloaded_job_stays_within_a_tenth_of_its_plan(weights, tmp_path):
         assert figures["late"] <= figures["early"] + 2**20
 
 
-@pytest.mark.parametrize("how", ["init", "meta"])
-def test_no_rank_ever_holds_much_more_than_its_share(how, weights):
+@pytest.mark.parametrize("how, layers", [("meta", 2.5), ("init", 4.5)])
+def test_no_rank_ever_holds_much_more_than_its_share(how, layers, weights):
+    """With ``init``, two of the layers are the script's: it maps a tensor, and copies it."""
     for figures in run(4, how, weights, json.dumps({"zero_optimization": {"stage": 3}}), 0):
-        assert MODEL / 4 <= figures["peak_at_start"] <= MODEL / 4 + 3 * LAYER
+        assert MODEL / 4 <= figures["peak_at_start"] <= MODEL / 4 + layers * LAYER

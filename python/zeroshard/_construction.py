@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from . import _core
 from ._parameter import ShardedParameter, no_override
-from ._tensors import empty_bytes, pointer, view
+from ._tensors import empty_bytes, freed, pointer, view
 from ._world import World
 
 _CALL = "a use of a parameter from zero.Init, which every rank must make"
@@ -175,6 +175,7 @@ class Construction:
         for offer in notes[0][1]:
             if all(offer in note[1] for note in notes):
                 self._release(self.whole.pop(offer[0]))
+                freed(offer[1])
 
     def _from_rank(self, source: int, slot: Slot) -> Tensor:
         values = slot.data.cpu().contiguous()

@@ -47,6 +47,12 @@ def empty_bytes(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device="cpu")
 
 
+def freed(size: int) -> None:
+    """Returns a large tensor's pages to the system. glibc would keep and seldom reuse them."""
+    if size >= 1 << 20 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def to_bytes(tensor: Tensor) -> bytes:
     tensor = tensor.detach().cpu().contiguous()
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)

@@ -14,7 +14,7 @@ from ._executor import Executor
 from ._plan import Bucket, Plan
 from ._sharded import ShardedStore
 from ._stored import Stored
-from ._tensors import on_host, pointer, view
+from ._tensors import freed, on_host, pointer, view
 from ._world import World
 
 
@@ -67,6 +67,7 @@ class Weights:
             value = value.float() if self._world.size > 1 else value
             self._world.broadcast(value, 0)
             self._write(place.index, value)
+            del value
             param.grad, self.owners[id(param)] = None, self
             if place.index in self._views:
                 param.data = self._views[place.index]
@@ -74,6 +75,7 @@ class Weights:
                 dtype = self._plan.buckets[place.bucket].dtype
                 nan = torch.full((), torch.nan, dtype=dtype, device=self._device)
                 self.store.add(name, param, place, nan)
+            freed(4 * place.numel)
         self._publish("initialize", range(len(self.params)))
 
         if stored is not None:
