@@ -49,9 +49,10 @@ class Stored:
         if not self._entries:
             raise ValueError(f"{self._path} has none of the model's tensors; use its own weights")
         absent = [name for name, p in model.named_parameters() if id(p) not in self._entries]
-        for names, fate in ((absent, "lacks, and the model keeps"), (unused, "has, to no use")):
-            if names and warn:
-                logger.warning(f"{self._path} {fate}: {len(names)} tensor(s), as {min(names)}")
+        if warn and absent:
+            logger.warning(f"{self._path} lacks {_some(absent)}; the model's own values stay")
+        if warn and unused:
+            logger.warning(f"{self._path} has {_some(list(unused))}, which the model doesn't use")
 
     def _checked(self, name: str, entry: dict[str, Any], tensor: Tensor) -> dict[str, Any]:
         if entry["shape"] != list(tensor.shape):
@@ -112,6 +113,10 @@ class Stored:
         for param in model.parameters():
             if not param.is_floating_point():
                 self.fill(param, True)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def _named_tensors(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
