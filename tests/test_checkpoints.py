@@ -263,6 +263,30 @@ def test_an_export_loads_strictly_into_the_plain_model(transport):
             assert_same_bits(plain.state_dict(), want)
 
 
+@on_ranks(3)
+def test_an_export_needs_memory_for_about_one_tensor():
+    program = """if True:
+        import re, sys
+        from zeroshard import _core
+        def peak():
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        before = peak()
+        assert _core.main(["zeroshard", "export", *sys.argv[1:]]) == 0
+        print(peak() - before)
+    """
+    tensor = 4 * 1024 * 1024
+    with shared_folder() as folder:
+        engine, _ = pair(lambda: mlp(*[1024] * 21), config("auto"), adamw)
+        step(engine, mlp_loss, range(3))
+        engine.save_checkpoint(folder)
+        if rank() == 0:
+            output = subprocess.check_output(
+                [sys.executable, "-c", program, folder, folder / "out"]
+            )
+            assert (folder / "out" / "model.safetensors").stat().st_size > 20 * tensor
+            assert int(output.split()[-1]) < 3 * tensor
+
+
 @on_ranks(2)
 def test_transformers_opens_a_saved_model(transport):
     import transformers

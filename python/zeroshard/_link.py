@@ -4,7 +4,7 @@ A gloo error names an address at best. So a rank that has waited for a while say
 store, which tells a timeout who is missing, and the first rank to give up leaves its reason there.
 """
 
-import os
+import ctypes
 import struct
 import threading
 import time
@@ -26,6 +26,7 @@ _LENGTH = struct.Struct("<Q")
 _HEAD = 248  # bytes of a message that travel with its length, in the first round
 _LOOK_EVERY = timedelta(seconds=0.5)
 _STORE_PATIENCE = 2.0
+_PROBE_TAG = 1
 
 
 class Failure(Exception):
@@ -60,7 +61,7 @@ class Link:
     def _all_gather(self, part: bytes, length: int) -> list[bytes]:
         parts = [empty_bytes(length) for _ in range(self._size)]
         options = AllgatherOptions()
-        # Just after our own deadline, so that no thread of gloo's holds up the exit.
+        # Just after our own deadline, which can say who is missing.
         options.timeout = timedelta(seconds=self.seconds + 2)
         self._round += 1
         self.wait(self.group.allgather([parts], [from_bytes(part.ljust(length, b"\0"))], options))
@@ -68,6 +69,14 @@ class Link:
 
     def wait(self, work: dist.Work) -> None:
         """Waits for a gloo collective, or raises a ``Failure`` that names the cause."""
+        try:
+            self._wait(work)
+        except BaseException:
+            # Freeing a group waits for its collectives, and would hold up the exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            raise
+
+    def _wait(self, work: dist.Work) -> None:
         deadline = time.monotonic() + self.seconds
         while True:
             try:
@@ -120,7 +129,7 @@ class Link:
         """Gloo connects every pair of ranks, and refuses at once to use a closed connection."""
         try:
             if rank != self._rank:
-                self.group.send([torch.zeros(1, device="cpu")], rank, os.getpid())
+                self.group.send([torch.zeros(1, device="cpu")], rank, _PROBE_TAG)
         except RuntimeError:
             return True
         return False

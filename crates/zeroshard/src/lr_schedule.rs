@@ -89,7 +89,7 @@ impl LrSchedule {
             Self::WarmupDecay { total: None, .. } | Self::WarmupCosine { total: None, .. } => {
                 Err(Error::Config(format!(
                     "scheduler.params.total_num_steps is \"auto\", but {} has no default for it \
-                     and no Trainer filled it in; set it to the number of steps in the run",
+                     and nothing filled it in; set it to the number of steps in the run",
                     self.name()
                 )))
             }
