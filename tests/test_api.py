@@ -105,6 +105,16 @@ def test_the_loader_deals_each_epoch_to_the_ranks(transport):
     assert {i for own in from_all_ranks(epochs[1]) for batch in own for i in batch} == set(range(9))
 
 
+@on_ranks(2)
+def test_weights_may_start_at_any_byte_as_they_do_in_a_mapped_file(transport):
+    model, want = mlp(), build(mlp).cpu().state_dict()
+    odd = torch.frombuffer(bytearray(1 + 4 * 13), dtype=torch.float32, offset=1)
+    model[0].bias.data = odd
+    model.load_state_dict(want)
+    engine = zeroshard.initialize(model=model, config=config(transport))[0]
+    assert_same_bits(engine.state_dict(), want)
+
+
 def logged(**arguments):
     with mock.patch.object(logging.getLogger("zeroshard"), "_log") as log:
         logging.getLogger("zeroshard").setLevel(logging.INFO)

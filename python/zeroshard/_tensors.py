@@ -33,7 +33,9 @@ def view(raw: Any, dtype: torch.dtype, offset: int = 0, count: int | None = None
 def on_host(tensor: Tensor) -> Tensor:
     """``tensor`` in a form that has a pointer. It is copied only if it must be."""
     dtype = tensor.dtype if tensor.dtype in DTYPE_NAMES else torch.float32
-    return tensor.detach().to("cpu", dtype).contiguous()
+    dense = tensor.detach().to("cpu", dtype).contiguous()
+    # A tensor that is mapped from a file may start at any byte.
+    return dense.clone() if dense.data_ptr() % dense.itemsize else dense
 
 
 def pointer(tensor: Tensor) -> tuple[int, int, str]:
