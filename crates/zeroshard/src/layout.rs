@@ -208,6 +208,17 @@ impl Layout {
         rank == 0 || self.bucket_of(param).cut.is_some()
     }
 
+    /// The rank that owns the most, trained parameters first.
+    pub fn fullest_rank(&self) -> usize {
+        let mut loads = HashMap::<usize, [usize; 2]>::new();
+        for (param, place) in self.params.iter().zip(&self.places) {
+            if self.buckets[place.bucket].cut == Some(LayoutKind::Whole) {
+                loads.entry(place.owner).or_default()[usize::from(param.frozen)] += param.numel();
+            }
+        }
+        loads.into_iter().max_by_key(|&(rank, load)| (load, rank)).map_or(0, |(rank, _)| rank)
+    }
+
     /// The number by which to gather `bucket` in FP8. A bucket's own number gathers it as it is.
     pub fn as_fp8(&self, bucket: usize) -> usize {
         self.buckets.len() + bucket

@@ -36,6 +36,9 @@ pub struct Moves {
 pub struct Residency {
     /// The sharded elements of each unit.
     sizes: HashMap<usize, usize>,
+    /// The sharded bytes of each unit, and the most that were gathered at once.
+    bytes: HashMap<usize, usize>,
+    peak: usize,
     /// The elements to gather ahead of their use.
     budget: usize,
     resident: Vec<usize>,
@@ -54,17 +57,21 @@ pub struct Residency {
 impl Residency {
     /// With a `budget` above zero, at least one unit is gathered ahead.
     pub fn new(layout: &Layout, budget: usize) -> Self {
-        let mut sizes = HashMap::new();
+        let (mut sizes, mut bytes) = (HashMap::new(), HashMap::new());
         for (index, bucket) in layout.buckets.iter().enumerate().filter(|(_, bucket)| !bucket.kept)
         {
             for in_fp8 in [false].into_iter().chain(bucket.fp8.then_some(true)) {
-                *sizes.entry(layout.gather_group(index, in_fp8)).or_default() +=
-                    bucket.gathered_len;
+                let group = layout.gather_group(index, in_fp8);
+                let size = if in_fp8 { 1 } else { bucket.dtype.size() };
+                *sizes.entry(group).or_default() += bucket.gathered_len;
+                *bytes.entry(group).or_default() += bucket.gathered_len * size;
             }
         }
         let (resident, recent, ahead, pinned, history, trace) = Default::default();
         Self {
             sizes,
+            bytes,
+            peak: 0,
             budget,
             resident,
             recent,
@@ -94,7 +101,14 @@ impl Residency {
                 gather.push(unit);
             }
         }
-        Moves { release: self.sweep(), gather }
+        let release = self.sweep();
+        self.peak = self.peak.max(self.gathered_bytes()[0]);
+        Moves { release, gather }
+    }
+
+    /// The bytes that are gathered now, and at their peak.
+    pub fn gathered_bytes(&self) -> [usize; 2] {
+        [self.resident.iter().filter_map(|unit| self.bytes.get(unit)).sum(), self.peak]
     }
 
     /// Moves on in the history. Prefetching in batches saves rounds of agreement, and it depends

@@ -6,6 +6,7 @@ mod divergence;
 mod fp8;
 mod harness;
 mod models;
+mod offload;
 mod ownership;
 mod parity;
 mod precision;

@@ -4,6 +4,7 @@
 
 mod checkpoint;
 mod fp8;
+mod memory;
 mod pass;
 mod start;
 mod state;
@@ -20,7 +21,7 @@ use crate::channel::Channel;
 use crate::config::{Batch, Config, Settings};
 use crate::fp8::Scales;
 use crate::layout::Layout;
-use crate::memory::MemoryReport;
+use crate::memory::Runner;
 use crate::model::Param;
 use crate::scaler::Scaler;
 use crate::window::Window;
@@ -54,7 +55,7 @@ pub struct Engine {
     config: Config,
     batch: Batch,
     layout: Arc<Layout>,
-    views: bool,
+    runner: Runner,
     /// The link's name, and whether it shares memory.
     link: (&'static str, bool),
     hypers: Hypers,
@@ -133,20 +134,6 @@ impl Engine {
     /// Replaces the hyperparameters of all groups.
     pub fn set_hypers(&mut self, hypers: Vec<Hyper>) {
         self.hypers = Hypers::Live(hypers);
-    }
-
-    /// The bytes that this rank holds.
-    pub fn memory_report(&self) -> MemoryReport {
-        let hypers = self.hypers();
-        let moments =
-            (0..self.layout.params.len()).map(|param| self.moments(param, &hypers).map(<[_]>::len));
-        let held = MemoryReport::new(
-            &self.layout,
-            self.world.rank(),
-            self.views,
-            &moments.collect::<Vec<_>>(),
-        );
-        MemoryReport { bytes_gathered: self.channel().member(self.id).gathered, ..held }
     }
 
     /// The names of `param`'s moments, or `None` if it has no training state.

@@ -1,8 +1,10 @@
 //! Assembles whole weights from the owners' pieces.
 
 use zeroshard_comm::Result;
-use zeroshard_kernels::{Cpu, Floats, Fp8};
+use zeroshard_kernels::{Cpu, Fp8};
 
+use super::homes::Lane;
+use super::shards::Source;
 use super::{Host, Lease, Span, in_bytes, rounds};
 use crate::layout::Bucket;
 use crate::world::lock;
@@ -21,18 +23,11 @@ impl Form<'_> {
     }
 
     /// Carries some weights of the bucket's `nth` parameter.
-    fn carry(self, nth: usize, from: &[u8], to: &mut [u8]) {
-        match self.scales {
-            None => to.copy_from_slice(from),
-            Some(scales) => {
-                Cpu::best().quantize(
-                    Floats::new(self.bucket.dtype, from),
-                    scales[nth],
-                    Fp8::E4M3,
-                    to,
-                );
-            }
-        }
+    fn carry(self, nth: usize, from: Source<'_>, to: &mut [u8]) -> Result<()> {
+        let Some(scales) = self.scales else { return from.copy_to(to) };
+        from.in_parts(self.bucket.dtype, |at, part| {
+            Cpu::best().quantize(part, scales[nth], Fp8::E4M3, &mut to[at..at + part.numel()]);
+        })
     }
 }
 
@@ -50,24 +45,30 @@ impl Host {
         if self.peers.is_empty() && form.bucket.cut.is_some() {
             self.trade_pieces(form, target)?;
         } else if let Some(target) = target {
-            self.copy_pieces(form, target);
+            self.copy_pieces(form, target)?;
         }
         Ok(lease)
     }
 
-    /// Copies straight out of the owners' memory, without their help.
-    fn copy_pieces(&self, form: Form<'_>, target: &mut [u8]) {
+    /// Copies straight out of the owners' memory or files, without their help.
+    fn copy_pieces(&self, form: Form<'_>, target: &mut [u8]) -> Result<()> {
         let (layout, bucket) = (&self.layout, form.bucket);
         let owners = if bucket.cut.is_some() { 0..layout.ranks } else { self.rank..self.rank + 1 };
         for (nth, &param) in bucket.params.iter().enumerate() {
             let target = &mut target[layout.places[param].offset * form.size()..];
             for owner in owners.clone() {
-                let peer = self.peers.get(owner).and_then(Option::as_ref);
-                let source = peer.map_or(self.shards.weights(), |peer| peer.bytes());
-                let to = &mut target[in_bytes(&layout.piece(param, owner).range, form.size())];
-                form.carry(nth, &source[self.shards.weight_bytes(param, owner)], to);
+                let elements = layout.piece(param, owner).range;
+                let bytes = self.shards.homes.piece(param, Lane::Weights, owner);
+                let file = self.files.get(owner).filter(|_| !bucket.kept);
+                let from = match (file, self.peers.get(owner).and_then(Option::as_ref)) {
+                    (Some(file), _) => Source::Disk(file, bytes),
+                    (None, Some(peer)) => Source::Memory(&peer.bytes()[bytes]),
+                    (None, None) => self.shards.source(param, Lane::Weights, &(0..elements.len())),
+                };
+                form.carry(nth, from, &mut target[in_bytes(&elements, form.size())])?;
             }
         }
+        Ok(())
     }
 
     /// Sends this rank's shard to all, and keeps what arrives if there is a `target`.
@@ -82,9 +83,9 @@ impl Host {
                 bucket.params.iter().enumerate().filter_map(span).collect::<Vec<_>>()
             };
             for (nth, param, span) in spans(self.rank) {
-                let piece = &self.shards.weights()[self.shards.weight_bytes(param, self.rank)];
+                let from = self.shards.source(param, Lane::Weights, &span.in_piece);
                 let to = &mut transport.outbox()[in_bytes(&span.in_round, size)];
-                form.carry(nth, &piece[in_bytes(&span.in_piece, bucket.dtype.size())], to);
+                form.carry(nth, from, to)?;
             }
             transport.all_gather(round.len() * size)?;
             let Some(target) = target.as_deref_mut() else { continue };
@@ -103,14 +104,14 @@ impl Host {
         let mut copied = false;
         for &index in buckets {
             let bucket = &self.layout.buckets[index];
-            if !self.shards.is_viewed(index) || bucket.cut.is_none() {
+            if !self.shards.homes.is_viewed(index) || bucket.cut.is_none() {
                 continue;
             }
             copied = true;
             for (owner, peer) in self.peers.iter().enumerate() {
                 let Some(peer) = peer else { continue };
                 for &param in &bucket.params {
-                    let bytes = self.shards.weight_bytes(param, owner);
+                    let bytes = self.shards.homes.piece(param, Lane::Weights, owner);
                     self.shards.weights_mut()[bytes.clone()].copy_from_slice(&peer.bytes()[bytes]);
                 }
             }
