@@ -259,6 +259,36 @@ def test_no_placeholder_reaches_a_copy_or_a_file(transport):
     assert weight.is_contiguous() and weight.stride() == (4, 1)
 
 
+@on_ranks(2)
+def test_a_read_behind_pythons_back_is_an_error_and_not_a_nan(transport):
+    engine, twin = pair(mlp, config(transport))
+    weight = engine.module[0].weight
+    for read in (torch.tensor, lambda p: torch.asarray(p, copy=True), torch.vmap(torch.sum)):
+        with pytest.raises(RuntimeError, match=r"0\.weight is sharded"):
+            read(weight)
+    assert torch.equal(weight.as_subclass(torch.Tensor), twin.model[0].weight)
+
+
+@on_ranks(2)
+def test_function_transforms_work(transport):
+    engine, twin = pair(mlp, config(transport))
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        got, want = (transform(model)(noise(7, seed=0)) for model in (engine.module, twin.model))
+        assert torch.equal(got, want)
+    train_both(engine, twin, mlp_loss)
+
+
+@on_ranks(2)
+def test_one_rank_may_take_input_gradients_by_itself(transport):
+    engine, twin = pair(mlp, config(transport, 3 if transport == "shm" else 2))
+    if rank() == 0:
+        x = noise(7, seed=0).requires_grad_()
+        got, want = (torch.autograd.grad(model(x).sum(), x)[0] for model in (engine, twin.model))
+        assert torch.equal(got, want)
+    torch.distributed.barrier()
+    train_both(engine, twin, mlp_loss)
+
+
 @pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(2)
 def test_a_graph_from_before_a_step_is_refused(transport, stage):

@@ -65,9 +65,23 @@ def test_every_style_of_loop_gives_the_same_step(transport, stage):
 @on_ranks(2)
 def test_zero_grad_drops_an_unwanted_backward(transport):
     engine, twin = pair(mlp, config(transport, 2))
-    mlp_loss(engine, 99).backward()
-    engine.optimizer.zero_grad()
-    train_both(engine, twin, mlp_loss, steps=1)
+    for owner in (engine, engine.optimizer, engine.module):
+        mlp_loss(engine, 99).backward()
+        owner.zero_grad()
+        train_both(engine, twin, mlp_loss, steps=1)
+
+
+@on_ranks(2)
+def test_gradients_may_be_assigned(transport):
+    engine, twin = pair(mlp, config(transport))
+    params = list(engine.parameters())
+    for param, grad in zip(
+        params, torch.autograd.grad(mlp_loss(engine, rank()), params), strict=True
+    ):
+        param.grad = grad
+    engine.optimizer.step()
+    twin.step(mlp_loss, [0, 1])
+    twin.check(engine)
 
 
 @on_ranks(2)

@@ -210,6 +210,12 @@ def test_recomputing_casts_as_the_first_pass_did(transport):
     assert results[0]["history"].count_nonzero(0).tolist() == [4] * 3
 
 
+def test_gradients_of_gradients_are_refused():
+    layer, x = build(lambda: fp8.Linear(16, 16)), noise(2, 16, seed=0).requires_grad_()
+    with fp8.autocast(), pytest.raises(RuntimeError, match="no gradients of gradients"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+
+
 def test_a_layer_needs_no_engine():
     layer = build(lambda: fp8.Linear(16, 16))
     for size in (1.0, 4.0, 2.0):

@@ -174,3 +174,33 @@ def test_ranks_with_different_rates_are_stopped(transport):
     engine.optimizer.param_groups[0]["lr"] = 0.1 * (rank() + 1)
     with pytest.raises(RuntimeError, match=r"rank 0 has .*lr: 0.1,.* rank 1 has .*lr: 0.2,"):
         step(engine, mlp_loss, [0, 1])
+
+
+@on_ranks(2)
+def test_a_rank_out_of_batches_follows_the_rate_that_the_script_sets(transport):
+    for make in (WITH_KERNELS[0], ELEMENTWISE[0]):
+        engine, twin = pair(mlp, config(transport), make)
+        with engine.join():
+            for at, batch in enumerate([[0, 2, 3], [1]][rank()]):
+                engine.optimizer.param_groups[0]["lr"] = 0.01 * (at + 1)
+                engine.backward(mlp_loss(engine, batch))
+                engine.step()
+        for at, batches in enumerate([[0, 1], [2], [3]]):
+            twin.optimizer.param_groups[0]["lr"] = 0.01 * (at + 1)
+            twin.step(mlp_loss, batches)
+        twin.check(engine)
+
+
+class Wrapper(optim.Optimizer):
+    def __init__(self, params):
+        self.base = optim.SGD(params, lr=0.1)
+        super().__init__(self.base.param_groups, {})
+
+    def step(self):
+        self.base.step()
+
+
+@on_ranks(1)
+def test_an_optimizer_that_wraps_another_is_refused():
+    with pytest.raises(ValueError, match="wraps another optimizer"):
+        pair(mlp, config("auto"), Wrapper)

@@ -29,15 +29,29 @@ def write_in_every_way(model):
     model[6].bias.data = torch.full_like(model[6].bias, 3)
 
 
+def swap_two_rows(model):
+    model[2].weight.data[:2] = model[2].weight.data[:2].flip(0)
+
+
+def write_unseen(model):
+    torch.distributed.all_reduce(model[4].weight.data)
+
+
+def swap_in_and_back(model):
+    backup, model[0].bias.data = model[0].bias.data, torch.ones_like(model[0].bias)
+    model[0].bias.data = backup
+
+
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks(2)
 def test_writes_take_effect_and_survive_a_step(transport, stage):
     for offload, precision in [(False, {}), (True, {}), (False, {"bf16": BF16})]:
         engine, twin = pair(deep, config(transport, stage, offload=offload, **precision), idle)
-        write_in_every_way(engine.module)
-        write_in_every_way(twin.model)
-        step(engine, mlp_loss, [0, 1])
-        torch.testing.assert_close(engine.state_dict(), twin.weights(), rtol=0, atol=0)
+        for write in (write_in_every_way, swap_two_rows, write_unseen, swap_in_and_back):
+            write(engine.module)
+            write(twin.model)
+            step(engine, mlp_loss, [0, 1])
+            torch.testing.assert_close(engine.state_dict(), twin.weights(), rtol=0, atol=0)
         assert torch.equal(engine.module[0].weight.float(), twin.model[0].weight)
 
 

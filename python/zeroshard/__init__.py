@@ -5,12 +5,23 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from torch import distributed as comm
+
     from . import fp8, ops, zero
     from ._distributed import init_distributed
     from ._engine import Engine
     from ._initialize import add_config_arguments, initialize
 
-__all__ = ["Engine", "add_config_arguments", "fp8", "init_distributed", "initialize", "ops", "zero"]
+__all__ = [
+    "Engine",
+    "add_config_arguments",
+    "comm",
+    "fp8",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "zero",
+]
 
 # Names load on first use, so that the command line starts without importing PyTorch.
 _HOMES = {
@@ -25,6 +36,8 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+        if name == "comm":  # scripts use the calls that DeepSpeed's shares with it
+            return _import_module("torch.distributed")
         if name in __all__:
             return _import_module(f".{name}", __name__)
         if name == "__version__":

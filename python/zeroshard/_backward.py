@@ -15,6 +15,7 @@ from . import _core
 from ._executor import Executor
 from ._log import logger
 from ._parameter import no_override
+from ._sharded import in_backward
 from ._weights import Weights
 from ._world import World
 
@@ -31,6 +32,7 @@ class Backward:
         weights: Weights,
         context: Callable[[], AbstractContextManager[Any]] | None,
         scales_loss: bool,
+        untrained: set[int],
     ) -> None:
         self._world, self._core, self._executor = world, core, executor
         self._weights, self._store = weights, weights.store
@@ -38,7 +40,8 @@ class Backward:
         self.context = context
         # Whether a plain `loss.backward()` would lose something by running outside the engine.
         self.must_run_it = scales_loss or context is not None
-        self._is_running = self._has_begun = self._has_warned = False
+        self._is_running = self._has_begun = False
+        self._untrained, self._warned = untrained, set[str]()
         self._gradients: deque[Tensor] = deque()
         self._losses: list[Tensor] = []
 
@@ -74,10 +77,9 @@ class Backward:
                 with (self.context or nullcontext)():
                     scaled = loss.float() * scale if scale != 1 else loss
                     torch.autograd.backward(scaled, options.pop("gradient", None), **options)
-            elif not self._has_warned:
+            else:
                 # Not an error: another rank's loss may well need gradients.
-                self._has_warned = True
-                logger.warning(f"rank {self._world.rank} called backward on a constant loss")
+                self._warn_once("constant", "backward was called on a constant loss")
             self._finish()
         finally:
             Backward._loss_factor = 1.0
@@ -105,6 +107,12 @@ class Backward:
         if not self._has_begun:
             self._has_begun = True
             self._core.begin_backward(None, False, Backward._loss_factor)
+            if in_backward() and Backward._loss_factor == 1 < self._core.progress()[2]:
+                advice = "so small fp16 gradients may be lost; call engine.backward(loss)"
+                self._warn_once("unscaled", f"a backward ran without the loss scale, {advice}")
+        if index in self._untrained:
+            name, advice = self._weights.names[index], "add it to the optimizer, or freeze it"
+            self._warn_once("untrained", f"{name} has a gradient but is not trained; {advice}")
         self._gradients.append(gradient.detach().to_dense())
         del gradient
         self._submit(index)
@@ -117,7 +125,24 @@ class Backward:
         self._submit(None)
         self._is_running = False
         self._store.turn("idle")
-        self._world.run(self._core.end_backward())
+        # A pass for the gradients of inputs alone concerns the others only if they need gathers.
+        if self._has_begun or (self._store.slots and not self._world.shared):
+            self._world.run(self._core.end_backward())
+
+    def take_assigned(self) -> None:
+        """Adds the gradients that the user has assigned to ``param.grad``, as one pass."""
+        with no_override():
+            assigned = [(i, p) for i, p in enumerate(self._weights.params) if p.grad is not None]
+        if assigned:
+            self._start()
+            for index, param in reversed(assigned):
+                self._arrive(index, param)
+            self._finish()
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logger.warning(f"on rank {self._world.rank}, {message}")
 
     def abandon(self) -> None:
         """Forgets a pass that an exception has cut short."""

@@ -77,6 +77,9 @@ class Slot:
             self.store.use([self], gather=False)
             self.data = value
 
+    def mark(self) -> None:
+        """No write needs noticing: the whole values are cut anew whenever they are released."""
+
     def refuse(self, reason: str) -> NoReturn:
         raise RuntimeError(
             f"the parameter {self.name} was built under zero.Init, and {reason}; assign a new "

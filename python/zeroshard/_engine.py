@@ -3,8 +3,9 @@
 import json
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ._checkpoint import CheckpointCalls
 from ._fp8.attach import detach
 from ._loader import Loader
 from ._parts import Parts
-from ._tensors import DTYPES, view
+from ._tensors import DTYPES, plain_tensors, view
 
 
 class Engine(CheckpointCalls, nn.Module):
@@ -51,6 +52,7 @@ class Engine(CheckpointCalls, nn.Module):
         self._step_applied = False
         if optimizer is not None:
             _optimizer.attach(optimizer, self)
+            vars(model)["zero_grad"] = _zero_grad_of(model, self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "module" or name.startswith("_"):
@@ -117,6 +119,7 @@ class Engine(CheckpointCalls, nn.Module):
         parts = self._parts
         run, core = parts.world.run, parts.core
         parts.backward.abandon()
+        parts.backward.take_assigned()
         loss_finite, self._step_applied = True, False
         if joined or self.is_gradient_accumulation_boundary() or parts.fp8 is not None:
             core.set_hypers(_optimizer.hypers(self.optimizer))
@@ -130,8 +133,9 @@ class Engine(CheckpointCalls, nn.Module):
             parts.weights.store.changed([])  # the scales have, and with them what was cast
         if update is None:
             return False
-        with torch.inference_mode(False), torch.no_grad():
+        with plain_tensors():
             if parts.foreign is not None:
+                parts.foreign.agree_on_rates(parts.world, joined)
                 parts.foreign.step(*update)
             parts.executor.update(*update)
         self._grad_norm, self.skip_reason = run(core.finish_step())
@@ -144,6 +148,10 @@ class Engine(CheckpointCalls, nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
         self._parts.world.run(self._parts.core.zero_grad())
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Changes nothing: the engine already reduces as seldom as the stage allows."""
+        return nullcontext()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """From now on the caller says whether a ``step`` ends the window."""
@@ -160,6 +168,16 @@ class Engine(CheckpointCalls, nn.Module):
         into = kwargs.get("destination", OrderedDict())
         into.update({kwargs.get("prefix", "") + key: value for key, value in state.items()})
         return into
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
+        state = self.state_dict(rank0_only=True)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if name in state and exclude_frozen_parameters and not param.requires_grad:
+                del state[name]
+            elif name in state:
+                state[name] = state[name].to(param.dtype)
+        return state if self.global_rank == 0 else None
 
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -204,6 +222,7 @@ class Engine(CheckpointCalls, nn.Module):
             handle.remove()
         if self.optimizer is not None:
             _optimizer.detach(self.optimizer)
+            del vars(self.module)["zero_grad"]
         self._live = None
 
     def _need_optimizer(self) -> None:
@@ -211,3 +230,14 @@ class Engine(CheckpointCalls, nn.Module):
             raise RuntimeError(
                 "this engine has no optimizer; pass one to initialize, or name one in the config"
             )
+
+
+def _zero_grad_of(model: nn.Module, engine: Engine) -> MethodType:
+    """The model has no gradients to clear, so its ``zero_grad`` must reach the engine's."""
+
+    def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+        type(module).zero_grad(module, set_to_none)
+        if module is model:  # and not a deep copy of it
+            engine.zero_grad()
+
+    return MethodType(zero_grad, model)

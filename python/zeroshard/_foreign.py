@@ -1,6 +1,7 @@
 """Runs an optimizer that we have no kernel for on this rank's pieces of the masters."""
 
 import copy
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from ._executor import Executor
 from ._optimizer import options, original_class
 from ._plan import Plan
+from ._world import World
 
 # Large enough for optimizers that factor or quantise only large matrices.
 _PROBE_SHAPE = (130, 132)
@@ -48,6 +51,18 @@ class Foreign:
     def forget(self) -> None:
         """Drops all state, before a checkpoint brings its own."""
         self.inner, self.pieces = _blank_copy(self._outer), {}
+
+    def agree_on_rates(self, world: World, joined: bool) -> None:
+        """A rank that is out of batches no longer runs the script that sets the rates."""
+        groups = [group for group in self._outer.param_groups if group.get("lr") is not None]
+        own = "" if joined else json.dumps([float(group["lr"]) for group in groups])
+        rates = {rank: text for rank, text in enumerate(world.share("the update", own)) if text}
+        if len(set(rates.values())) > 1:
+            listed = ", ".join(f"rank {rank} has {text}" for rank, text in rates.items())
+            raise RuntimeError(f"the learning rates differ: {listed}; set them alike on every rank")
+        if joined and rates:
+            for group, rate in zip(groups, json.loads(rates[min(rates)]), strict=True):
+                group["lr"] = rate
 
     def step(self, params: list[int], grad_scale: float) -> None:
         for inner, outer in zip(self.inner.param_groups, self._outer.param_groups, strict=True):
@@ -98,6 +113,11 @@ def check_layout(
             f"{name}, as configured, keeps its state in memory, so it can't be offloaded to nvme; "
             'use Adam, AdamW, SGD, Adagrad, Lion or Lamb, or offload to "cpu"'
         )
+    held = [v for value in vars(optimizer).values() for v in tree_leaves(value)]
+    if any(isinstance(value, Optimizer) for value in held):
+        raise ValueError(
+            f"{name} wraps another optimizer, which would never see a gradient; pass that one"
+        )
     for number, group in enumerate(optimizer.param_groups):
         trial = _Trial(optimizer, number, device)
         try:
@@ -106,6 +126,11 @@ def check_layout(
             if "closure" in str(error):
                 raise ValueError(f"{name} needs a closure, which is not supported") from None
             together = None
+        if together is not None and not together.any():
+            raise ValueError(
+                f"{name} did not move the parameters in its param_groups, so it can't be given "
+                "this rank's pieces; use an optimizer that steps its groups"
+            )
         if settings["stage"] == 0 or ranks == 1 or not group["params"]:
             continue
         if not trial.gives(together, lambda a, b: [[a], [b]]):

@@ -87,6 +87,9 @@ class Getters:
         """The norm that gradients are clipped to, or 0."""
         return float(self._parts.settings["clip"] or 0)
 
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
     def zero_optimization_stage(self) -> int:
         return int(self._parts.settings["stage"])
 

@@ -82,16 +82,12 @@ class Link:
             try:
                 work.wait(_LOOK_EVERY)
                 return
-            except RuntimeError:
-                if work.is_completed():
-                    break
+            except RuntimeError as error:
+                if "Operation timed out" not in str(error):
+                    raise self._broken(error) from None
             self._check_in()
             if time.monotonic() > deadline:
                 raise self._timeout()
-        try:
-            work.wait()
-        except RuntimeError as error:
-            raise self._broken(error) from None
 
     def abort(self, message: str) -> None:
         self._ask_store(lambda: self._store.compare_set("reason", "", message))

@@ -1,6 +1,6 @@
 """A parameter whose elements are spread over the ranks, and that gathers them when it is used.
 
-It keeps its identity, shape and dtype. Between uses its data is one NaN, expanded. An operation
+It keeps its identity, shape and dtype. Between uses its data can't be read. An operation
 never gets the parameter itself, but an alias of the gathered weights: what autograd saves then
 stays right however early the unit is released.
 """
@@ -25,7 +25,7 @@ _METADATA = frozenset(
     __dir__ __hash__ __len__ _is_view
     _has_compatible_shallow_copy_type dim element_size empty_like
     full_like get_device is_complex is_conj is_floating_point is_inference is_neg is_same_size
-    ndimension nelement new_empty new_full new_ones new_tensor new_zeros numel ones_like rand_like
+    ndimension nelement new_empty new_full new_ones new_zeros numel ones_like rand_like
     randn_like register_hook register_post_accumulate_grad_hook requires_grad_ result_type
     retain_grad size zeros_like
     """.split()  # noqa: SIM905
@@ -62,13 +62,16 @@ class ShardedParameter(nn.Parameter):
             return args[0]._zeroshard.assign(args[1])
         if name in _RESHAPING and isinstance(args[0], ShardedParameter):
             args[0]._zeroshard.refuse(f"{name} would change its shape or storage")
-        return _call_gathered(
-            torch.detach if is_property and _is_data(func) else func, args, kwargs
-        )
+        if is_property and _is_data(func):
+            func = torch.detach
+        return _call_gathered(func, args, kwargs)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """It is the one write that PyTorch doesn't pass to ``__torch_function__``."""
         self._zeroshard.refuse("set_ would replace its storage")
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.view_as(self).as_subclass(cls)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), self._plain())  # type: ignore[no-any-return]
@@ -93,6 +96,10 @@ def sharded_class(original: type[nn.Parameter]) -> type[ShardedParameter]:
 def _is_data(getter: Any) -> bool:
     """``.data`` is served by ``detach``, whose writes show in the parameter's version."""
     return bool(getter.__self__.__name__ == "data")
+
+
+def _is_collective(func: Callable[..., Any]) -> bool:
+    return (getattr(func, "__module__", None) or "").startswith("torch.distributed")
 
 
 def _edge(param: ShardedParameter) -> Any:
@@ -123,6 +130,10 @@ def _call_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         own = [param for param in found if param._zeroshard.store is store]
         store.use([param._zeroshard for param in own])
         aliases |= {id(param): param._zeroshard.alias() for param in own}
+    # NumPy and collectives write to what these give them without a trace in the version counter.
+    if func in (torch.detach, Tensor.detach, Tensor.numpy) or _is_collective(func):
+        for param in found:
+            param._zeroshard.mark()
     args, kwargs = _replace((args, kwargs), lambda param: aliases[id(param)])
     result = func(*args, **kwargs)
     # In-place operations and conversions that change nothing return their operand.

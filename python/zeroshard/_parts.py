@@ -79,6 +79,8 @@ def assemble(
             World.join(group, "auto", settings["timeout"], facts | {"problems": f"'{error}'"})
         raise
 
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     world = World.join(group, transport, settings["timeout"], facts)
     core: _core.Engine = world.run(
         world.core.engine(config, specs, hypers, room(params.values(), device))
@@ -101,7 +103,9 @@ def assemble(
     if fp8 is not None:
         weights.store.on_change = fp8.pull
     context = _cpu16.context(device, {bucket.dtype for bucket in plan.buckets})
-    backward = Backward(world, core, executor, weights, context, settings["precision"] == "fp16")
+    untrained = {index for index, spec in enumerate(specs) if spec[3] is None}
+    scales_loss = settings["precision"] == "fp16"
+    backward = Backward(world, core, executor, weights, context, scales_loss, untrained)
     forward = Forward(world, core, weights, backward)
     hooks = backward.hook() + forward.hook(model)
     return Parts(

@@ -12,12 +12,22 @@ from . import _core
 from ._executor import Executor, Gathered
 from ._parameter import no_override, sharded_class
 from ._plan import Bucket, Place, Plan
-from ._tensors import on_host, pointer
+from ._tensors import checksum, on_host, plain_tensors, pointer
 from ._world import World
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def _forbid_reading(placeholder: Tensor, name: str) -> None:
+    """Turns a read that bypasses ``__torch_function__`` into an error, and not a NaN."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(
+            placeholder.untyped_storage()._cdata,
+            f"the parameter {name} is sharded, and this call reads it without gathering it; pass "
+            "it param.view_as(param), or make the call inside zeroshard.zero.GatheredParameters",
+        )
 
 
 class Slot:
@@ -34,11 +44,14 @@ class Slot:
     ) -> None:
         self.store, self.name, self.param, self.place = store, name, param, place
         self.placeholder = nan.expand(place.shape)
+        _forbid_reading(nan, name)
         self.group, self.fp8_group = bucket.group, bucket.in_fp8[1] if bucket.in_fp8 else None
         self.gathered: Tensor | None = None
         self.narrow: Tensor | None = None
         # Released copies that something still refers to. A write to one of them would be lost.
         self.strays: list[StorageWeakRef] = []
+        # The gathered copy's checksum, once it has been handed out.
+        self._mark: Tensor | None = None
         param.data = self.placeholder
         # It shares the parameter's version counter, and is quicker to ask.
         self.watch = param.detach()
@@ -56,9 +69,27 @@ class Slot:
         if self.gathered is not None:
             self.strays = [copy for copy in self.strays if not copy.expired()]
             self.strays.append(StorageWeakRef(self.gathered.untyped_storage()))
-        self.gathered = gathered
-        with no_override():
+        self.gathered, self._mark = gathered, None
+        with plain_tensors(), no_override():
             self.param.data = self.placeholder if gathered is None else gathered
+
+    def mark(self) -> None:
+        if self._mark is None and self.gathered is not None:
+            with plain_tensors():
+                self._mark = checksum(self.gathered)
+
+    def is_written(self) -> bool:
+        if self.watch._version != self.version:
+            return True
+        if self._mark is None or self.gathered is None:
+            return False
+        with plain_tensors():
+            return bool(checksum(self.gathered) != self._mark)
+
+    def note_taken(self) -> None:
+        self.version, was_marked, self._mark = self.watch._version, self._mark is not None, None
+        if was_marked:
+            self.mark()
 
     def in_fp8(self) -> Tensor:
         """The weight's bytes, as its owners cast them."""
@@ -68,7 +99,7 @@ class Slot:
         return self.narrow
 
     def alias(self) -> Tensor:
-        with no_override():
+        with torch._C._DisableFuncTorch(), no_override():
             return torch.ops.aten.alias.default(self.param)  # type: ignore[no-any-return]
 
     def assign(self, value: Tensor) -> None:
@@ -78,8 +109,13 @@ class Slot:
             return
         if (value.shape, value.dtype, value.device) != (like.shape, like.dtype, like.device):
             self.refuse(f"it can't become {value.dtype} {list(value.shape)} on {value.device}")
-        with torch.no_grad():
-            self.param.copy_(value)
+        # Into a new copy, because the old `.data` may be the user's backup.
+        with plain_tensors():
+            copy = value.clone(memory_format=torch.contiguous_format)
+        self.store.use([self])
+        self.show(copy)
+        self.strays = []
+        torch.autograd.graph.increment_version(self.watch)
 
     def refuse(self, reason: str) -> NoReturn:
         raise RuntimeError(
@@ -120,7 +156,7 @@ class ShardedStore:
         self.settle([*self._shown.values(), *slots])
         release, gather = self._core.touch(groups)
         self._release(release)
-        with torch.inference_mode(False), torch.no_grad():
+        with plain_tensors():
             if gather:
                 self._arriving |= self._executor.fetch(self._buckets(gather))
             for bucket in self._buckets(groups):
@@ -166,7 +202,7 @@ class ShardedStore:
 
     def settle(self, slots: Iterable[Slot]) -> None:
         """Moves what the user wrote to gathered copies into the shards."""
-        written = {s.place.index: s for s in slots if s.watch._version != s.version}
+        written = {s.place.index: s for s in slots if s.is_written()}
         self.adopt([written[index] for index in sorted(written.keys() - self.lent)])
 
     def adopt(self, written: list[Slot]) -> None:
@@ -175,7 +211,7 @@ class ShardedStore:
         lost = "a write went to a copy that had been released, so it had no effect"
         copies = {}
         for slot in written:
-            slot.version = slot.watch._version
+            slot.note_taken()
             if slot.gathered is not None:
                 copies[slot.place.index] = on_host(slot.gathered)
         writes = [(index, pointer(copy)) for index, copy in copies.items()]

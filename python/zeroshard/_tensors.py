@@ -1,6 +1,8 @@
 """Tensors as views of Rust's memory, and as pointers for Rust."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from . import _core
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# Prime, so that swapping two rows of a matrix moves their words to other columns.
+_COLUMNS = 251
 
 
 def memory(address: int, size: int, owner: object = None) -> Any:
@@ -62,3 +66,20 @@ def to_bytes(tensor: Tensor) -> bytes:
 
 def from_bytes(data: bytes) -> Tensor:
     return view(bytearray(data), torch.uint8)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Changes with nearly any write, also one that a version counter doesn't see."""
+    halves = tensor.view(-1).view(torch.int16)
+    whole = halves.numel() // (4 * _COLUMNS) * (4 * _COLUMNS)
+    sums = halves[whole:]
+    if whole:
+        sums = torch.cat([halves[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0), sums])
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=tensor.device)).sum()
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """Makes ordinary tensors, whatever mode or function transform the caller is in."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        yield

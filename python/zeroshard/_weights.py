@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,7 +14,7 @@ from ._executor import Executor
 from ._plan import Bucket, Plan
 from ._sharded import ShardedStore
 from ._stored import Stored
-from ._tensors import freed, on_host, pointer, view
+from ._tensors import checksum, freed, on_host, pointer, view
 from ._world import World
 
 
@@ -109,7 +109,7 @@ class Weights:
             bucket = self._plan.buckets[index]
             # Elsewhere the model's weights are the masters, and a write needs no noticing.
             if bucket.kept and (bucket.dtype != torch.float32 or self._executor.offloaded):
-                self._checksums[bucket] = _checksum(self._kept[bucket][0])
+                self._checksums[bucket] = checksum(self._kept[bucket][0])
 
     def settle(self) -> None:
         """Takes over what the user has written to the model since the engine last did."""
@@ -126,7 +126,7 @@ class Weights:
         if not self._checksums:
             return
         before = torch.stack(list(self._checksums.values()))
-        self._checksums = {bucket: _checksum(self._kept[bucket][0]) for bucket in self._checksums}
+        self._checksums = {bucket: checksum(self._kept[bucket][0]) for bucket in self._checksums}
         differs = (before != torch.stack(list(self._checksums.values()))).tolist()
         for bucket, written in zip(self._checksums, differs, strict=True):
             for place in bucket.params if written else ():
@@ -183,10 +183,3 @@ class Weights:
                 slot.restore()
             param.data = value
             del self.owners[id(param)]
-
-
-def _checksum(buffer: Tensor) -> Any:
-    """Changes with nearly any write. Unlike a version counter, it sees writes through ``.data``."""
-    words = buffer.view(torch.int16)
-    whole = words.numel() // 4 * 4
-    return words[:whole].view(torch.int64).sum() + words[whole:].sum()

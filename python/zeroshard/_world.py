@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import _core, _log
 from ._link import Failure, Link
+from ._tensors import plain_tensors
 
 
 class World:
@@ -105,7 +106,7 @@ class World:
                 if method is None:
                     return value
                 try:
-                    with torch.inference_mode(False), torch.no_grad():
+                    with plain_tensors():
                         target = self if engine is None else executors[engine]
                         task.answer(getattr(target, method)(*value))
                 except Failure as failure:

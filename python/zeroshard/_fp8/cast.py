@@ -67,9 +67,11 @@ def scaled_mm(a: Cast, b: Cast, dtype: torch.dtype, forward: bool) -> Tensor:
     columns = b.values.shape[1]
     left, right = padded(a.values, 0), padded(b.values.t(), -columns % 16).t()
     # Fast accumulation loses bits that only the forward pass can spare.
-    return torch._scaled_mm(
+    result = torch._scaled_mm(
         left, right, 1 / a.scale, 1 / b.scale, out_dtype=dtype, use_fast_accum=forward
-    )[:, :columns]
+    )
+    # Not a view, which autograd would not let the model change in place.
+    return result[:, :columns].clone() if columns % 16 else result
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -118,8 +118,11 @@ class _Product(torch.autograd.Function):
         return product(x, w.t(), dtype, forward=True).to(dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "an FP8 layer has no gradients of gradients; turn FP8 off for this pass"
+            )
         link, saved = ctx.link, ctx.saved_tensors
         g, amax = link.table.cast(link.param, GRAD, grad)
         link.table.observe(link.param, GRAD, amax)

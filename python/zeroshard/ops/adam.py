@@ -20,14 +20,21 @@ class FusedAdam(BuiltIn):
         eps: float = 1e-8,
         adam_w_mode: bool = True,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
     ) -> None:
+        if amsgrad:
+            raise ValueError("amsgrad has no kernel; pass torch.optim.AdamW(amsgrad=True) instead")
         rule = {"betas": betas, "eps": eps, "bias_correction": bias_correction}
         rule["decoupled"] = adam_w_mode
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "rule": {"Adam": rule}})
 
 
 class DeepSpeedCPUAdam(FusedAdam):
-    """The same optimizer. The config's ``offload_optimizer`` decides where it runs."""
+    """The same optimizer. The config's ``offload_optimizer`` decides where it runs.
+
+    Its state is always fp32.
+    """
 
     def __init__(
         self,
@@ -37,7 +44,9 @@ class DeepSpeedCPUAdam(FusedAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        *,
+        amsgrad: bool = False,
         adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
     ) -> None:
-        super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay)
+        options = (lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
+        super().__init__(model_params, *options)
