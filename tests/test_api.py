@@ -65,9 +65,23 @@ def test_every_style_of_loop_gives_the_same_step(transport, stage):
 @on_ranks(2)
 def test_zero_grad_drops_an_unwanted_backward(transport):
     engine, twin = pair(mlp, config(transport, 2))
-    mlp_loss(engine, 99).backward()
-    engine.optimizer.zero_grad()
-    train_both(engine, twin, mlp_loss, steps=1)
+    for owner in (engine, engine.optimizer, engine.module):
+        mlp_loss(engine, 99).backward()
+        owner.zero_grad()
+        train_both(engine, twin, mlp_loss, steps=1)
+
+
+@on_ranks(2)
+def test_gradients_may_be_assigned(transport):
+    engine, twin = pair(mlp, config(transport))
+    params = list(engine.parameters())
+    for param, grad in zip(
+        params, torch.autograd.grad(mlp_loss(engine, rank()), params), strict=True
+    ):
+        param.grad = grad
+    engine.optimizer.step()
+    twin.step(mlp_loss, [0, 1])
+    twin.check(engine)
 
 
 @on_ranks(2)
@@ -103,6 +117,16 @@ def test_the_loader_deals_each_epoch_to_the_ranks(transport):
     assert list(sum(epochs[0], ())) == list(torch.utils.data.DistributedSampler(range(9)))
     assert epochs[0] != epochs[1]
     assert {i for own in from_all_ranks(epochs[1]) for batch in own for i in batch} == set(range(9))
+
+
+@on_ranks(2)
+def test_weights_may_start_at_any_byte_as_they_do_in_a_mapped_file(transport):
+    model, want = mlp(), build(mlp).cpu().state_dict()
+    odd = torch.frombuffer(bytearray(1 + 4 * 13), dtype=torch.float32, offset=1)
+    model[0].bias.data = odd
+    model.load_state_dict(want)
+    engine = zeroshard.initialize(model=model, config=config(transport))[0]
+    assert_same_bits(engine.state_dict(), want)
 
 
 def logged(**arguments):
