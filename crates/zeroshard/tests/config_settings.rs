@@ -24,7 +24,7 @@ fn the_empty_config_takes_every_default() {
         "batch": {"total": null, "micro": null, "accumulation": null},
         "dataloader_drop_last": false, "clip": null, "precision": "fp32", "auto_cast": false,
         "loss_scale": {"Static": 1.0}, "max_skipped_steps": 10, "optimizer": null,
-        "scheduler": null, "transport": "auto", "reproducible": false,
+        "scheduler": null, "transport": "auto", "reproducible": false, "memory_limit": null,
         "timeout": {"secs": 600, "nanos": 0},
         "fp8": {
             "enabled": false, "delayed": true, "hybrid": true, "margin": 0, "history_len": 1024,
