@@ -117,6 +117,22 @@ def test_writes_between_the_block_and_initialize_take_effect():
 
 
 @on_ranks(2)
+def test_parametrizations_and_copied_layers_come_out_right():
+    def make():
+        conv = nn.Conv1d(3, 4, 3)
+        with GatheredParameters(conv.weight, modifier_rank=0):
+            nn.utils.parametrizations.weight_norm(conv)
+        normed = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4))
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return nn.Sequential(conv, normed, nn.TransformerEncoder(layer, 3))
+
+    with Init(config_dict_or_path=SETTINGS):
+        model = build(make, rank())
+    engine = zeroshard.initialize(model=model, config=SETTINGS)[0]
+    assert_same_bits(engine.state_dict(), build(make).state_dict())
+
+
+@on_ranks(2)
 def test_from_pretrained_works_inside(tmp_path):
     plain = build(llama)
     save(plain, tmp_path)

@@ -34,9 +34,17 @@ class NewParameter(ShardedParameter):
             slot.store.adopt(copy, slot.name)
         return copy
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Parametrizations replace a weight this way."""
+        if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
+            return super().set_(*args, **kwargs)
+        self.data = args[0]
+        return self
+
 
 def slot_of(param: object) -> Slot | None:
-    return vars(param)["_zeroshard"] if isinstance(param, NewParameter) else None
+    slot = getattr(param, "_zeroshard", None)
+    return slot if isinstance(slot, Slot) and slot.param() is param else None
 
 
 class Slot:
@@ -54,21 +62,21 @@ class Slot:
     @property
     def data(self) -> Tensor:
         with no_override():
-            return self._param().data
+            return self.parameter().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
         with no_override():
-            self._param().data = value
+            self.parameter().data = value
 
-    def _param(self) -> nn.Parameter:
+    def parameter(self) -> nn.Parameter:
         param = self.param()
         assert param is not None
         return param
 
     def alias(self) -> Tensor:
         with no_override():
-            return torch.ops.aten.alias.default(self._param())  # type: ignore[no-any-return]
+            return torch.ops.aten.alias.default(self.parameter())  # type: ignore[no-any-return]
 
     def assign(self, value: Tensor) -> None:
         """``param.data = value``, which may change its shape, dtype or device."""
@@ -100,7 +108,7 @@ class Slot:
         """Makes it a plain, whole parameter. Every rank must call it."""
         self.store.use([self])
         self.store.whole.pop(self.number, None)
-        param = self._param()
+        param = self.parameter()
         param.__class__ = nn.Parameter
         del param._zeroshard  # type: ignore[attr-defined]
 
@@ -121,7 +129,7 @@ class Construction:
         """Takes a plain float parameter. Lazy, meta and quantized ones stay as they are."""
         if type(param) is not nn.Parameter or param.is_meta or param.layout != torch.strided:
             return
-        if not param.is_floating_point():
+        if not param.is_floating_point() or slot_of(param) is not None:
             return
         if self._dtype is not None:
             param.data = param.data.to(self._dtype)
@@ -145,12 +153,14 @@ class Construction:
 
     @contextmanager
     def gathered(self, slots: list[Slot], source: int | None) -> Iterator[None]:
-        """Keeps ``slots`` whole for the block, then takes rank ``source``'s values, if any."""
+        """Keeps ``slots`` whole and plain for the block, then takes rank ``source``'s values."""
         if source is not None and not 0 <= source < self._world.size:
             raise ValueError(f"modifier_rank is {source}, but there are {self._world.size} ranks")
         self.use(slots)
-        for slot in slots:
+        params = [slot.parameter() for slot in slots]
+        for slot, param in zip(slots, params, strict=True):
             slot.pins += 1
+            param.__class__ = nn.Parameter
         try:
             yield
             if source is not None:
@@ -158,8 +168,10 @@ class Construction:
                 for slot in slots:
                     slot.data.copy_(self._from_rank(source, slot))
         finally:
-            for slot in slots:
+            for slot, param in zip(slots, params, strict=True):
                 slot.pins -= 1
+                if slot.pins == 0 and slot_of(param) is slot:
+                    param.__class__ = NewParameter
 
     def _make_room(self, needed: list[Slot], kept: list[Slot]) -> None:
         """Checks that all ranks need the same, and shards what is idle on all of them."""
