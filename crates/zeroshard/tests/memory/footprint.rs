@@ -41,6 +41,8 @@ fn rank() {
     let Ok(case) = std::env::var(CASE) else { return };
     let (folder, case): (PathBuf, Case<'_>) = serde_json::from_str(&case).unwrap();
     let (stage, offload, views, bf16, unit, steps) = case;
+    // The kernel fills up a partly used huge page whenever it likes, which would look like growth.
+    rustix::thread::disable_transparent_huge_pages(unit < 1 << 20).unwrap();
     let params = params([(unit, if bf16 { Dtype::Bf16 } else { Dtype::F32 }); UNITS]);
     let (config, world) = (config(stage, offload, &folder, &[]), World::from_env().unwrap());
     let runner = if views { Runner::Views } else { Runner::Copies };
@@ -76,8 +78,8 @@ fn rank() {
     let report = engine.memory_report();
     assert_eq!((report.peak, report.disk, report.gathered), (plan.peak, plan.disk, 0));
     assert!((disk - plan.disk as f64).abs() <= 0.01 * plan.disk as f64);
-    assert!(late <= early + f64::from(256 << 10), "memory grew");
-    // A small model's memory is mostly rounding to huge pages.
+    assert!(late <= early + f64::from(256 << 10), "memory grew from {early} to {late}");
+    // A small model's memory is mostly buffers that it fills only in part.
     assert!(unit < 1 << 20 || (late - planned).abs() <= 0.1 * planned);
 }
 
