@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -71,7 +72,11 @@ def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
         return None
     address = (_LOOPBACK[0], int(os.environ["MASTER_PORT"]))
     listener = socket.create_server(address).detach() if rank == 0 else None
-    return TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
+    start = partial(TCPStore, *address, size, rank == 0, timeout, master_listen_fd=listener)
+    try:
+        return start()
+    except NotImplementedError:  # older versions take a socket only without libuv
+        return start(use_libuv=False)
 
 
 def default_device() -> torch.device:
