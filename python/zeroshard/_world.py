@@ -92,8 +92,7 @@ class World:
         """Overwrites a contiguous tensor with rank ``source``'s. The ranks must have met."""
         if self.size > 1 and tensor.numel() > 0:
             group, raw = self.group(tensor.device), tensor.view(-1).view(torch.uint8)
-            work = dist.broadcast(raw, group=group, group_src=source, async_op=True)
-            self.wait(work, tensor.device)
+            self.wait(group.broadcast(raw, source), tensor.device)
 
     def run(self, task: _core.Task) -> Any:
         """Carries out the task's commands until it has a result."""

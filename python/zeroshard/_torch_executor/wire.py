@@ -69,7 +69,7 @@ class Wire:
             return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
         rows = joined.split(bucket.shard_lens)
         rows[self._world.rank].copy_(shard)
-        return self._pending(self._each_owner(dist.broadcast, "group_src", rows), joined)
+        return self._pending(_each_owner(self._group.broadcast, rows), joined)
 
     def reduce(self, bucket: Bucket, joined: Tensor) -> Pending:
         """This rank's shard of the sum over ranks."""
@@ -80,20 +80,9 @@ class Wire:
             return self._pending([dist.all_reduce(joined, group=group, async_op=True)], joined)
         if bucket.cut == "whole":
             rows = joined.split(bucket.shard_lens)
-            return self._pending(
-                self._each_owner(dist.reduce, "group_dst", rows), rows[self._world.rank]
-            )
+            return self._pending(_each_owner(group.reduce, rows), rows[self._world.rank])
         shard = joined.new_empty(bucket.shard_len)
         return self._pending([_reduce_scatter(shard, joined, group=group, async_op=True)], shard)
-
-    def _each_owner(
-        self, collective: Callable[..., Any], root: str, rows: Sequence[Tensor]
-    ) -> list[Any]:
-        return [
-            collective(row, group=self._group, async_op=True, **{root: owner})
-            for owner, row in enumerate(rows)
-            if row.numel()
-        ]
 
     def _pending(self, works: list[Any], result: Tensor) -> Pending:
         def finish() -> Tensor:
@@ -102,3 +91,7 @@ class Wire:
             return result
 
         return finish
+
+
+def _each_owner(collective: Callable[[Tensor, int], Any], rows: Sequence[Tensor]) -> list[Any]:
+    return [collective(row, owner) for owner, row in enumerate(rows) if row.numel()]
