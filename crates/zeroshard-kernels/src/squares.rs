@@ -1,32 +1,32 @@
 //! A sum of squares that is the same however its elements are cut, ordered or grouped.
 //!
-//! The square of an f32 is exact in f64. Each square is written in base 2^32, with signed digits at
+//! The square of an f32 is exact in f64. Each square is written in base 2^50, with signed digits at
 //! fixed positions, and digits are added as integers, position by position. The total keeps the
-//! three highest positions that any element reaches. A part whose own elements are smaller kept
+//! two highest positions that any element reaches. A part whose own elements are smaller kept
 //! lower positions too, which are dropped when it is merged, so the total never depends on the
-//! parts. What is dropped is below 2^-63 of the largest square for each element.
+//! parts. What is dropped is at most 2^-49 of the largest square for each element.
 
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::{Cpu, Kernel, Split};
 use crate::element::{INFINITY, SIGN};
 
-const DIGIT_BITS: i32 = 32;
+const DIGIT_BITS: i32 = 50;
 /// Elements that share their positions. They are read twice, so they must fit the cache.
 const BLOCK: usize = 2048;
 
 /// A sum of squares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Squares {
-    /// `digits[i]` counts units of `2^(32 * (top - i))`.
+    /// `digits[i]` counts units of `2^(50 * (top - i))`.
     top: i32,
-    digits: [i128; 3],
+    digits: [i128; 2],
     finite: bool,
 }
 
 impl Default for Squares {
     fn default() -> Self {
-        Self { top: top_position(0), digits: [0; 3], finite: true }
+        Self { top: top_position(0), digits: [0; 2], finite: true }
     }
 }
 
@@ -58,7 +58,7 @@ impl Squares {
         if !self.finite {
             return f64::INFINITY;
         }
-        let terms = (0..3).rev().map(|i| self.digits[i] as f64 * unit(self.top - i as i32));
+        let terms = (0..2).rev().map(|i| self.digits[i] as f64 * unit(self.top - i as i32));
         terms.sum::<f64>().sqrt()
     }
 }
@@ -119,7 +119,7 @@ fn top_position(magnitude: u32) -> i32 {
     square_bits.div_euclid(DIGIT_BITS)
 }
 
-/// The sum of squares of at most a few million values.
+/// The sum of squares of at most [`BLOCK`] values.
 #[inline(always)]
 pub(crate) fn block(values: &[f32]) -> Squares {
     let mut largest = 0;
@@ -132,17 +132,17 @@ pub(crate) fn block(values: &[f32]) -> Squares {
     let top = top_position(largest);
     // Adding such a constant rounds to a whole number of units and leaves that number in the low
     // bits. Integer sums are associative, so the compiler may vectorise them.
-    let rounder = [0, 1, 2].map(|i| unit(top - i) * 1.5 * (1u64 << 52) as f64);
-    let mut sums = [0u64; 3];
+    let rounder = [0, 1].map(|i| unit(top - i) * 1.5 * (1u64 << 52) as f64);
+    // Both are whole numbers of the higher unit, so their sum less a rounded square is exact.
+    let both = rounder[0] + rounder[1];
+    let mut sums = [0u64; 2];
     for &value in values {
-        let mut rest = f64::from(value) * f64::from(value);
-        for i in 0..3 {
-            let rounded = rest + rounder[i];
-            sums[i] = sums[i].wrapping_add(rounded.to_bits());
-            rest -= rounded - rounder[i];
-        }
+        let square = f64::from(value) * f64::from(value);
+        let high = square + rounder[0];
+        sums[0] = sums[0].wrapping_add(high.to_bits());
+        sums[1] = sums[1].wrapping_add((square + (both - high)).to_bits());
     }
-    let digits = [0, 1, 2].map(|i| {
+    let digits = [0, 1].map(|i| {
         let offset = rounder[i].to_bits().wrapping_mul(values.len() as u64);
         i128::from(sums[i].wrapping_sub(offset) as i64)
     });
