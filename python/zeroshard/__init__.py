@@ -8,6 +8,7 @@ if _TYPE_CHECKING:
     from torch import distributed as comm
 
     from . import fp8, ops, zero
+    from . import transformers as transformers
     from ._distributed import init_distributed
     from ._engine import Engine
     from ._initialize import add_config_arguments, initialize
@@ -38,7 +39,7 @@ if not _TYPE_CHECKING:
             return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
         if name == "comm":  # scripts use the calls that DeepSpeed's shares with it
             return _import_module("torch.distributed")
-        if name in __all__:
+        if name in __all__ or name == "transformers":  # not in `__all__`, since it is optional
             return _import_module(f".{name}", __name__)
         if name == "__version__":
             return _import_module("importlib.metadata").version(__name__)

@@ -16,6 +16,7 @@ from ._executor import Executor
 from ._log import logger
 from ._parameter import no_override
 from ._sharded import in_backward
+from ._timing import labelled
 from ._weights import Weights
 from ._world import World
 
@@ -40,10 +41,12 @@ class Backward:
         self.context = context
         # Whether a plain `loss.backward()` would lose something by running outside the engine.
         self.must_run_it = scales_loss or context is not None
+        # Whether the caller of a plain `loss.backward()` has divided by the accumulation.
+        self.plain_is_divided = False
         self._is_running = self._has_begun = False
         self._untrained, self._warned = untrained, set[str]()
         self._gradients: deque[Tensor] = deque()
-        self._losses: list[Tensor] = []
+        self._losses: list[tuple[Tensor, float | None, bool]] = []
 
     def hook(self) -> list[RemovableHandle]:
         """Hooks frozen parameters too, since they may be unfrozen at any time."""
@@ -69,12 +72,11 @@ class Backward:
         self._core.begin_backward(weight, divided, scale)
         self._start()
         self._has_begun = True
-        if weight != 0:
-            self._losses.append(loss.detach())
+        self.note_loss(loss, weight, divided)
         Backward._loss_factor = scale
         try:
             if loss.requires_grad:
-                with (self.context or nullcontext)():
+                with labelled("backward"), (self.context or nullcontext)():
                     scaled = loss.float() * scale if scale != 1 else loss
                     torch.autograd.backward(scaled, options.pop("gradient", None), **options)
             else:
@@ -86,7 +88,7 @@ class Backward:
             self.abandon()
 
     def run_plain(self, loss: Tensor, **options: Any) -> None:
-        self.run(loss, None, False, **options)
+        self.run(loss, None, self.plain_is_divided, **options)
 
     def notice(self, *_: object) -> None:
         """Called from inside autograd. Starts a pass that ``run`` has not, and arranges its end."""
@@ -95,6 +97,7 @@ class Backward:
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 
     def _start(self) -> None:
+        self._world.switch("backward")
         self._store.turn("backward", keep=True)
         self._is_running, self._has_begun = True, False
 
@@ -106,7 +109,7 @@ class Backward:
         self.notice()
         if not self._has_begun:
             self._has_begun = True
-            self._core.begin_backward(None, False, Backward._loss_factor)
+            self._core.begin_backward(None, self.plain_is_divided, Backward._loss_factor)
             if in_backward() and Backward._loss_factor == 1 < self._core.progress()[2]:
                 advice = "so small fp16 gradients may be lost; call engine.backward(loss)"
                 self._warn_once("unscaled", f"a backward ran without the loss scale, {advice}")
@@ -119,12 +122,14 @@ class Backward:
 
     def _submit(self, index: int | None) -> None:
         for batch in filter(None, self._core.arrive(index)):
-            self._executor.submit({param: self._gradients.popleft() for param in batch})
+            with labelled("reduce"):
+                self._executor.submit({param: self._gradients.popleft() for param in batch})
 
     def _finish(self) -> None:
         self._submit(None)
         self._is_running = False
         self._store.turn("idle")
+        self._world.switch("other")
         # A pass for the gradients of inputs alone concerns the others only if they need gathers.
         if self._has_begun or (self._store.slots and not self._world.shared):
             self._world.run(self._core.end_backward())
@@ -151,7 +156,10 @@ class Backward:
             self._gradients.clear()
             self._core.arrive(None)
 
-    def take_losses_finite(self) -> bool:
+    def note_loss(self, loss: Tensor, weight: float | None, divided: bool) -> None:
+        self._losses.append((loss.detach(), weight, divided))
+
+    def take_losses(self) -> list[tuple[float, float | None, bool]]:
         """Asked only at the step, because it waits for the device."""
         losses, self._losses = self._losses, []
-        return all(bool(loss.isfinite().all()) for loss in losses)
+        return [(loss.float().sum().item(), weight, divided) for loss, weight, divided in losses]

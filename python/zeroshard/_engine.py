@@ -21,6 +21,7 @@ from ._fp8.attach import detach
 from ._loader import Loader
 from ._parts import Parts
 from ._tensors import DTYPES, plain_tensors, view
+from ._timing import labelled
 
 
 class Engine(CheckpointCalls, nn.Module):
@@ -50,6 +51,7 @@ class Engine(CheckpointCalls, nn.Module):
         self._live: Parts | None = parts
         self._grad_norm: float | None = None
         self._step_applied = False
+        self._steps_scheduler = True
         if optimizer is not None:
             _optimizer.attach(optimizer, self)
             vars(model)["zero_grad"] = _zero_grad_of(model, self)
@@ -120,34 +122,38 @@ class Engine(CheckpointCalls, nn.Module):
         run, core = parts.world.run, parts.core
         parts.backward.abandon()
         parts.backward.take_assigned()
-        loss_finite, self._step_applied = True, False
+        losses, self._step_applied = [], False
         if joined or self.is_gradient_accumulation_boundary() or parts.fp8 is not None:
             core.set_hypers(_optimizer.hypers(self.optimizer))
             parts.weights.settle()
             parts.weights.store.release_all()
-            loss_finite = parts.backward.take_losses_finite()
+            losses = parts.backward.take_losses()
         if parts.fp8 is not None:
             parts.fp8.push()
-        update = run(core.begin_step(joined, loss_finite))
+        with labelled("norm"):
+            update = run(core.begin_step(joined, losses))
         if parts.fp8 is not None:
             parts.weights.store.changed([])  # the scales have, and with them what was cast
         if update is None:
             return False
-        with plain_tensors():
+        with labelled("update"), plain_tensors():
             if parts.foreign is not None:
                 parts.foreign.agree_on_rates(parts.world, joined)
                 parts.foreign.step(*update)
             parts.executor.update(*update)
-        self._grad_norm, self.skip_reason = run(core.finish_step())
+            parts.world.switch("update")
+        with labelled("publish"):
+            self._grad_norm, self.skip_reason = run(core.finish_step())
         parts.weights.changed(update[0])
         self._step_applied = self.skip_reason is None
-        if self._step_applied and self.lr_scheduler is not None:
+        if self._step_applied and self._steps_scheduler and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
-        self._parts.world.run(self._parts.core.zero_grad())
+        if self._parts.world.run(self._parts.core.zero_grad()):
+            self._parts.backward.take_losses()
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Changes nothing: the engine already reduces as seldom as the stage allows."""
@@ -171,13 +177,14 @@ class Engine(CheckpointCalls, nn.Module):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
-        state = self.state_dict(rank0_only=True)
-        for name, param in self.module.named_parameters(remove_duplicate=False):
-            if name in state and exclude_frozen_parameters and not param.requires_grad:
-                del state[name]
-            elif name in state:
-                state[name] = state[name].to(param.dtype)
-        return state if self.global_rank == 0 else None
+        named, keep = (
+            dict(self.module.named_parameters(remove_duplicate=False)),
+            self.global_rank == 0,
+        )
+        frozen = {n for n, p in named.items() if exclude_frozen_parameters and not p.requires_grad}
+        dtypes = {name: param.dtype for name, param in named.items()}
+        state = _state_dict.gather(self.module, self._parts.weights, keep, frozen, dtypes)
+        return state if keep else None
 
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Any], strict: bool = True

@@ -14,6 +14,7 @@ from ._backward import Backward
 from ._output import Output
 from ._saved import saving_handles
 from ._sharded import Slot, in_backward
+from ._timing import labelled
 from ._weights import Weights
 from ._world import World
 
@@ -66,6 +67,8 @@ class Forward:
             return
         if not self._entered:
             self._backward.abandon()
+            self._world.switch("forward")
+            self._contexts.enter_context(labelled("forward"))
             self._store.turn("forward")
             if self._store.slots:
                 self._contexts.enter_context(saving_handles())
@@ -88,6 +91,7 @@ class Forward:
             tensor.register_hook(self._backward.notice)
         if self._backward.must_run_it:
             Output.mark(tracked, self._backward.run_plain)
+        self._world.switch("other")
         self._world.run(self._core.leave_forward())
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from . import _config, _optimizer, _schedule
 from ._config import ConfigLike
-from ._distributed import init_distributed
+from ._distributed import default_device, init_distributed
 from ._engine import Engine
 from ._loader import Loader
 from ._log import logger
@@ -86,7 +86,7 @@ def initialize(
         micro, drop_last = checked.batch(group.size())[0], settings["dataloader_drop_last"]
         loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
 
-    parts = assemble(model, optimizer, checked, group, weights)
+    parts = assemble(model, optimizer, checked, group, weights, default_device())
     if group.rank() == 0:
         logger.info(parts.core.summary(own_optimizer, own_schedule))
     return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler

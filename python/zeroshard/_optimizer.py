@@ -128,6 +128,8 @@ class Attached:
         """Whether the last step was skipped."""
         return self._engine.skip_reason is not None
 
+    step_was_skipped = overflow  # Accelerate's name
+
     @property
     def loss_scale(self) -> float:
         return self._engine.loss_scale

@@ -14,7 +14,6 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _config, _core, _cpu16, _model, _optimizer
 from ._backward import Backward
-from ._distributed import default_device
 from ._executor import Executor, HostExecutor
 from ._foreign import Foreign, check_layout
 from ._forward import Forward
@@ -51,8 +50,12 @@ def assemble(
     config: _core.Config,
     group: dist.ProcessGroup,
     path: str | os.PathLike[str] | None,
+    default: torch.device,
 ) -> Parts:
-    """Everything that can be refused is refused before the model is touched."""
+    """Everything that can be refused is refused before the model is touched.
+
+    A model on the CPU moves to the ``default`` device, unless the config asks for ``shm``.
+    """
     settings = _config.settings(config)
     shapes = repr([(name, b.shape, b.dtype) for name, b in _model.buffers(model).items()])
     facts = {
@@ -66,7 +69,7 @@ def assemble(
         stored = None if path is None else Stored(model, path, warn=group.rank() == 0)
         if stored is None:
             _model.check_has_values(model)
-        device, transport = _placement(params, settings["transport"])
+        device, transport = _placement(params, settings["transport"], default)
         groups = optimizer.param_groups if optimizer is not None else []
         fp8_layers = find_layers(model, settings["fp8"])
         specs = _model.describe(model, params, groups, settings["precision"], fp8_layers)
@@ -82,6 +85,8 @@ def assemble(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     world = World.join(group, transport, settings["timeout"], facts)
+    if device.type == "cuda" and settings["monitor"]["breakdown"]:
+        world.timed_gpu = device
     core: _core.Engine = world.run(
         world.core.engine(config, specs, hypers, room(params.values(), device))
     )
@@ -125,8 +130,9 @@ def assemble(
     )
 
 
-def _placement(params: dict[str, nn.Parameter], transport: str) -> tuple[torch.device, str]:
-    """A model on the CPU moves to this rank's GPU, as in DeepSpeed, unless it asks for ``shm``."""
+def _placement(
+    params: dict[str, nn.Parameter], transport: str, default: torch.device
+) -> tuple[torch.device, str]:
     if not params:
         raise ValueError("the model has no parameters, so there is nothing to shard")
     if transport == "mpi":
@@ -141,5 +147,5 @@ def _placement(params: dict[str, nn.Parameter], transport: str) -> tuple[torch.d
         raise ValueError('zeroshard.transport "shm" needs a model on the CPU; set it to "auto"')
     if transport == "shm":
         return torch.device("cpu"), transport
-    device = devices.pop() if devices else default_device()
+    device = devices.pop() if devices else default
     return device, transport if device.type == "cpu" else "torch"

@@ -13,6 +13,7 @@ from ._executor import Executor, Gathered
 from ._parameter import no_override, sharded_class
 from ._plan import Bucket, Place, Plan
 from ._tensors import checksum, on_host, plain_tensors, pointer
+from ._timing import labelled
 from ._world import World
 
 
@@ -156,7 +157,7 @@ class ShardedStore:
         self.settle([*self._shown.values(), *slots])
         release, gather = self._core.touch(groups)
         self._release(release)
-        with plain_tensors():
+        with labelled("gather"), plain_tensors():
             if gather:
                 self._arriving |= self._executor.fetch(self._buckets(gather))
             for bucket in self._buckets(groups):

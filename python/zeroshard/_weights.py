@@ -56,6 +56,8 @@ class Weights:
 
     def take_over(self, model: nn.Module, stored: Stored | None) -> None:
         """Starts from rank 0's values, and frees each original as it goes."""
+        total = sum(4 * place.numel for place in self._plan.params)
+        meter = _core.Meter("sharding the model", self._world.rank, total)
         for place, name, param in zip(self._plan.params, self.names, self.params, strict=True):
             self._world.run(self._core.meet("initialize", None))
             if (slot := slot_of(param)) is not None:
@@ -76,6 +78,7 @@ class Weights:
                 nan = torch.full((), torch.nan, dtype=dtype, device=self._device)
                 self.store.add(name, param, place, nan)
             freed(4 * place.numel)
+            meter.add(4 * place.numel)
         self._publish("initialize", range(len(self.params)))
 
         if stored is not None:

@@ -63,6 +63,8 @@ class World:
         self.link, self.shared = link, shared
         self.rank, self.size = link.group.rank(), link.group.size()
         self.executors: WeakValueDictionary[int, object] = WeakValueDictionary()
+        # The GPU to wait for at the end of each phase, while `wall_clock_breakdown` is on.
+        self.timed_gpu: torch.device | None = None
         _core.set_threads(torch.get_num_threads())
         if shared:
             key = link.exchange(_core.World.new_key().encode(), link.seconds)[0].decode()
@@ -84,9 +86,17 @@ class World:
     def wait(self, work: Any, device: torch.device) -> None:
         """On a GPU this makes the current stream wait, and returns at once."""
         if device.type == "cpu":
+            interrupted = self.core.switch("wait")
             self.link.wait(work)
+            self.core.switch(interrupted)
         else:
             work.wait()
+
+    def switch(self, activity: str) -> None:
+        """Starts an activity on the clock behind ``wall_clock_breakdown``."""
+        if self.timed_gpu is not None:
+            torch.cuda.synchronize(self.timed_gpu)
+        self.core.switch(activity)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrites a contiguous tensor with rank ``source``'s. The ranks must have met."""

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor, TensorData};
+use zeroshard::checkpoint::{Meter, Progress};
 use zeroshard::config::Choice;
 use zeroshard::frontend::{self, Hyper, Hypers, Model, lock};
 use zeroshard::{Config, Error, Result, World};
@@ -118,8 +119,12 @@ impl<'a, M: Module> Builder<'a, M> {
         let spec = Model { params, hypers: Hypers::Scheduled(hypers), views: false };
         let shared =
             Shared::new(frontend::Engine::new(world, self.config, spec)?, indices, devices);
-        let mut adopt = Adopt { shared: &shared, done: vec![false; all.len()], result: Ok(()) };
+        let bytes = shared.layout.params.iter().map(|param| 4 * param.numel()).sum();
+        let meter = Progress::default().start("sharding the model".into(), world.rank(), bytes);
+        let mut adopt =
+            Adopt { shared: &shared, done: vec![false; all.len()], meter, result: Ok(()) };
         let template = map(self.model, &mut adopt);
+        drop(adopt.meter);
         adopt.result?;
         lock(&shared.core).publish(CALL, &all)?;
         shared.refresh()?;
@@ -151,6 +156,7 @@ impl<'a, M: Module> Builder<'a, M> {
 struct Adopt<'a> {
     shared: &'a Shared,
     done: Vec<bool>,
+    meter: Meter,
     result: Result<()>,
 }
 
@@ -178,6 +184,7 @@ impl Adopt<'_> {
             }
         });
         core.meet(CALL, problem)?;
+        self.meter.add(4 * self.shared.layout.params[index].numel());
         let data = value.map(|value| value.cast(DType::F32).into_data());
         core.broadcast(
             CALL,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor};
 use zeroshard::frontend::fp8::OPERANDS;
-use zeroshard::frontend::{Weight, lock};
+use zeroshard::frontend::{Activity, Weight, lock};
 use zeroshard::{Config, Error, MemoryReport, Result, StepReport, World};
 
 use crate::block::{Pass, Tape};
@@ -67,6 +67,7 @@ impl<M: Module> Engine<M> {
         training: bool,
         run: impl FnOnce(&M, &Pass) -> T,
     ) -> Result<(T, Tape)> {
+        lock(&self.shared.core).world().clock().switch(Activity::Forward);
         let (model, scope) = Scope::open(&self.shared, template, training);
         let pass = Pass::new(&self.shared, training);
         let output = scope.enter(|| run(&model, &pass));
@@ -102,9 +103,7 @@ impl<M: Module> Engine<M> {
         let mut core = lock(&self.shared.core);
         let scale = core.loss_scale();
         core.begin_backward(weight, scale)?;
-        if weight != Weight::Given(0.0) && !loss.clone().into_scalar::<f32>().is_finite() {
-            core.note_bad_loss();
-        }
+        core.note_loss(loss.clone().into_scalar(), weight);
         drop(core);
         // A loss that reads only frozen weights adds nothing, but the other ranks' may.
         if loss.is_tracked() {

@@ -59,3 +59,9 @@ pub use fp8::{Fp8Linear, Fp8Scaling};
 pub use zeroshard::{
     Config, Error, LoadOptions, MemoryReport, Result, SaveOptions, StepReport, World,
 };
+
+/// Makes the manual's Rust snippets tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/checkpoints.md")]
+struct Manual;

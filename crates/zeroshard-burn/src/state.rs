@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
 use zeroshard::Result;
-use zeroshard::frontend::{Dtype, Floats, Slot, lock};
+use zeroshard::frontend::{Dtype, Floats, Slot, fit, lock};
 
 use crate::engine::Engine;
 use crate::survey::{Each, map};
@@ -53,7 +53,11 @@ impl<M: Module> Engine<M> {
         let given: HashMap<&str, &TensorData> =
             state.iter().map(|(name, data)| (name.as_str(), data)).collect();
         let core = lock(&self.shared.core);
-        core.meet(CALL, self.misfit(&given))?;
+        let own = self.entries.iter().map(|entry| (entry.name.clone(), Some(entry.shape.clone())));
+        let shape = |data: &TensorData| data.dtype().is_float().then(|| data.shape().to_vec());
+        let outlines: Vec<_> =
+            state.iter().map(|(name, data)| (name.clone(), shape(data))).collect();
+        core.meet(CALL, fit(&own.collect::<Vec<_>>(), &outlines, true).problem)?;
         let mut buffers = Swap(HashMap::new());
         for entry in &self.entries {
             let data = given[entry.name.as_str()].clone();
@@ -77,28 +81,6 @@ impl<M: Module> Engine<M> {
         self.template.valid();
         self.template = map(self.template.clone(), &mut buffers);
         self.shared.refresh()
-    }
-
-    fn misfit(&self, given: &HashMap<&str, &TensorData>) -> Option<String> {
-        let wrong = self.entries.iter().find_map(|entry| match given.get(entry.name.as_str()) {
-            None => Some(format!("lacks {}", entry.name)),
-            Some(data) if data.shape().as_slice() != entry.shape || !data.dtype().is_float() => {
-                Some(format!(
-                    "has {} as {:?} of shape {:?}, not floats of shape {:?}",
-                    entry.name,
-                    data.dtype(),
-                    data.shape().as_slice(),
-                    entry.shape
-                ))
-            }
-            Some(_) => None,
-        });
-        let extra = || {
-            given.keys().filter(|name| self.entries.iter().all(|entry| entry.name != **name)).min()
-        };
-        let problem =
-            wrong.or_else(|| extra().map(|name| format!("has {name}, which the module lacks")))?;
-        Some(format!("the state dict {problem}, so nothing was loaded; pass one of this module's"))
     }
 
     /// The plain module with its whole fp32 weights, to save or to run without the engine. Every

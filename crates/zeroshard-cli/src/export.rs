@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use zeroshard::checkpoint::{Checkpoint, export};
+use zeroshard::checkpoint::{Checkpoint, Progress, export};
 use zeroshard::frontend::Dtype;
 
-use crate::bar::with_bar;
 use crate::say;
 
 #[derive(clap::Args)]
@@ -42,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
 /// Exports, and says what was written.
 pub fn write(checkpoint: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
     let mut checkpoint = Checkpoint::open(checkpoint)?;
-    with_bar("exporting", |progress| export(&mut checkpoint, folder, dtype, &progress))?;
+    export(&mut checkpoint, folder, dtype, &Progress::default())?;
     let without = match checkpoint.manifest.params.iter().filter(|p| p.dtype.is_none()).count() {
         0 => String::new(),
         absent => format!(", without {absent} frozen parameter(s) that the save left out"),

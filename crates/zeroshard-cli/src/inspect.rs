@@ -5,9 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use zeroshard::checkpoint::{Checkpoint, SavedParam, find, list};
+use zeroshard::checkpoint::{Checkpoint, Progress, SavedParam, find, list};
 
-use crate::bar::with_bar;
 use crate::{FAILURE, print_error, say};
 
 /// Describes the checkpoint that a load of `path` would take. If `path` has several, it verifies
@@ -35,7 +34,7 @@ pub fn run(path: &Path) -> Result<u8> {
 
 fn open_verified(path: &Path) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::open(path)?;
-    with_bar("verifying", |progress| checkpoint.verify(&progress))?;
+    checkpoint.verify(&Progress::default())?;
     Ok(checkpoint)
 }
 

@@ -1,6 +1,5 @@
 //! The `zeroshard` command line. It is a library so that the Python wheel can carry it too.
 
-mod bar;
 mod export;
 mod inspect;
 #[cfg(feature = "train")]

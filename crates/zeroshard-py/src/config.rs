@@ -8,7 +8,7 @@ use serde_json::json;
 use zeroshard::config::Choice;
 use zeroshard::lr_schedule::LrSchedule;
 
-use crate::raise;
+use crate::{from_json, raise};
 
 /// A checked config.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -24,6 +24,11 @@ impl Config {
     #[staticmethod]
     fn from_text(text: &str) -> PyResult<Self> {
         text.parse().map(Self).map_err(raise)
+    }
+
+    /// A copy that agrees with a Trainer's arguments, which are in JSON.
+    fn for_trainer(&self, arguments: &str) -> PyResult<Self> {
+        self.0.for_trainer(&from_json(arguments)?).map(Self).map_err(raise)
     }
 
     /// The document as written, in JSON.

@@ -72,6 +72,10 @@ impl Engine {
     }
 }
 
+fn weight_of(weight: Option<f64>, divided: bool) -> Weight {
+    weight.map_or(if divided { Weight::Divided } else { Weight::Plain }, Weight::Given)
+}
+
 #[pymethods]
 impl Engine {
     /// The engine's number in its world, and its layout in JSON.
@@ -172,9 +176,8 @@ impl Engine {
         divided: bool,
         scale: f64,
     ) -> PyResult<()> {
-        let weight =
-            weight.map_or(if divided { Weight::Divided } else { Weight::Plain }, Weight::Given);
-        self.local(py, |state| state.engine.begin_backward(weight, scale))?.map_err(raise)
+        self.local(py, |state| state.engine.begin_backward(weight_of(weight, divided), scale))?
+            .map_err(raise)
     }
 
     /// The batches of parameters to reduce, now that `param` has a gradient or, with `None`, that
@@ -214,10 +217,16 @@ impl Engine {
     }
 
     /// Gives the parameters to update and the factor of their gradients, or `None` if no step is due.
-    fn begin_step(&self, py: Python<'_>, joined: bool, loss_finite: bool) -> PyResult<Task> {
+    /// Each of `losses` comes with its pass's `weight` and `divided`.
+    fn begin_step(
+        &self,
+        py: Python<'_>,
+        joined: bool,
+        losses: Vec<(f64, Option<f64>, bool)>,
+    ) -> PyResult<Task> {
         self.task(py, move |state| {
-            if !loss_finite {
-                state.engine.note_bad_loss();
+            for (loss, weight, divided) in losses {
+                state.engine.note_loss(loss, weight_of(weight, divided));
             }
             state.update = state.engine.begin_step(joined)?;
             Ok(state.update.as_ref().map(|update| (update.params.clone(), update.grad_scale)))

@@ -18,6 +18,7 @@ mod world;
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use zeroshard::Error;
+use zeroshard::frontend::{self, Fit, Outline};
 
 pyo3::create_exception!(
     zeroshard._core,
@@ -45,6 +46,17 @@ fn set_threads(threads: usize) {
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
 }
 
+/// The names that only the model has, those that only the state dict has, and any problem.
+#[pyfunction]
+fn fit(
+    own: Vec<Outline>,
+    given: Vec<Outline>,
+    strict: bool,
+) -> (Vec<String>, Vec<String>, Option<String>) {
+    let Fit { missing, unexpected, problem } = frontend::fit(&own, &given, strict);
+    (missing, unexpected, problem)
+}
+
 /// Runs the `zeroshard` command, and returns its exit code.
 #[pyfunction]
 fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
@@ -54,14 +66,17 @@ fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
 #[pymodule]
 mod _core {
     #[pymodule_export]
+    const ALIGN: usize = zeroshard::frontend::ALIGN;
+    #[pymodule_export]
     use super::disk::{Disk, stored_tensors};
     #[pymodule_export]
     use super::{
-        RanksError, config::Config, engine::Engine, log::take_logs, memory::Buffer, set_threads,
+        RanksError, config::Config, engine::Engine, log::Meter, log::take_logs, memory::Buffer,
+        set_threads,
     };
     #[pymodule_export]
     use super::{
-        checkpoint::Checkpoints, fp8::Fp8Scales, fp8::fp8_cast, fp8::fp8_widen, main, task::Task,
-        world::World,
+        checkpoint::Checkpoints, fit, fp8::Fp8Scales, fp8::fp8_cast, fp8::fp8_widen, main,
+        task::Task, world::World,
     };
 }

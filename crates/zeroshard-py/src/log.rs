@@ -1,10 +1,12 @@
-//! Keeps the engine's `tracing` events until Python fetches them for its `logging`.
+//! Keeps the engine's `tracing` events until Python fetches them for its `logging`, and shows the
+//! progress of Python's own tasks.
 
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
+use zeroshard::checkpoint::{self, Progress};
 use zeroshard::frontend::lock;
 
 static QUEUE: Mutex<Vec<(u8, String)>> = Mutex::new(Vec::new());
@@ -18,6 +20,22 @@ pub fn install() {
 #[pyfunction]
 pub fn take_logs() -> Vec<(u8, String)> {
     std::mem::take(&mut lock(&QUEUE))
+}
+
+/// The progress of one task.
+#[pyclass(frozen, module = "zeroshard._core")]
+pub struct Meter(Mutex<checkpoint::Meter>);
+
+#[pymethods]
+impl Meter {
+    #[new]
+    fn new(task: String, rank: usize, total: usize) -> Self {
+        Self(Mutex::new(Progress::default().start(task, rank, total)))
+    }
+
+    fn add(&self, bytes: usize) {
+        lock(&self.0).add(bytes);
+    }
 }
 
 struct Collector;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use zeroshard::frontend::comm::{Job, Key};
-use zeroshard::frontend::{self, Hypers, Model, Param, Room};
+use zeroshard::frontend::{self, Activity, Hypers, Model, Param, Room};
 
 use crate::config::Config;
 use crate::engine::Engine;
@@ -86,6 +86,12 @@ impl World {
     fn share_text(&self, py: Python<'_>, call: String, text: String) -> PyResult<Task> {
         let world = self.world.clone();
         Task::start(py, self.worker.as_ref(), move || world.share_text(&call, text))
+    }
+
+    /// Starts an activity on this rank's clock, and returns the one that it ends.
+    fn switch(&self, activity: &str) -> &'static str {
+        let named = Activity::ALL.into_iter().find(|known| known.name() == activity);
+        self.world.clock().switch(named.unwrap_or(Activity::Other)).name()
     }
 
     /// Tells the other ranks that this one gives up.

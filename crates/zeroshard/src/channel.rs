@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::agreement::{Call, Offer, Want, agree};
+use crate::clock::{Activity, Clock};
 use crate::error::{Error, Result};
 use crate::executor::{Executor, Gradient, Link};
 use crate::fp8::Scales;
@@ -50,11 +51,12 @@ pub(crate) struct Channel {
     pub created: usize,
     /// Set once a collective has failed. The ranks are then out of step for good.
     broken: Option<Error>,
+    clock: Clock,
 }
 
 impl Channel {
-    pub fn new(rank: usize, link: Box<dyn Link>) -> Self {
-        Self { rank, link, members: BTreeMap::new(), created: 0, broken: None }
+    pub fn new(rank: usize, link: Box<dyn Link>, clock: Clock) -> Self {
+        Self { rank, link, members: BTreeMap::new(), created: 0, broken: None, clock }
     }
 
     pub fn add(&mut self, member: Member) -> usize {
@@ -116,7 +118,9 @@ impl Channel {
     }
 
     pub fn exchange_bytes(&mut self, call: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.guard(call, |channel| channel.link.exchange(message))
+        self.guard(call, |Self { clock, link, .. }| {
+            clock.during(Activity::Wait, || link.exchange(message))
+        })
     }
 
     /// Waits until every rank has made the call `name`, and returns their payloads.
@@ -156,13 +160,13 @@ impl Channel {
             self.guard(&name, |channel| {
                 for &(member, bucket) in &decision.gathers {
                     let mine = Some(member) == engine && want.gathers.contains(&bucket);
-                    let lease = channel.member(member).gather(bucket, mine)?;
+                    let lease = channel.gather(member, bucket, mine)?;
                     gathered.extend(lease.map(|lease| (bucket, lease)));
                 }
                 match wants[decision.served[0]].engine {
-                    Some(member) => {
+                    Some(member) => channel.clock.clone().during(Activity::Reduce, || {
                         channel.member(member).reduce(&offers, if served { own } else { &[] })
-                    }
+                    }),
                     None => Ok(()),
                 }
             })?;
@@ -172,11 +176,20 @@ impl Channel {
             want.gathers.clear();
         }
     }
+
+    /// Gathers a bucket, by its own number or by its number [in FP8](Layout::as_fp8).
+    pub fn gather(
+        &mut self,
+        engine: usize,
+        number: usize,
+        wants: bool,
+    ) -> zeroshard_comm::Result<Option<Lease>> {
+        self.clock.clone().during(Activity::Gather, || self.member(engine).gather(number, wants))
+    }
 }
 
 impl Member {
-    /// Gathers a bucket, by its own number or by its number [in FP8](Layout::as_fp8).
-    pub fn gather(&mut self, number: usize, wants: bool) -> zeroshard_comm::Result<Option<Lease>> {
+    fn gather(&mut self, number: usize, wants: bool) -> zeroshard_comm::Result<Option<Lease>> {
         let in_fp8 = number.checked_sub(self.layout.as_fp8(0));
         let bucket = &self.layout.buckets[in_fp8.unwrap_or(number)];
         if wants && !bucket.kept {

@@ -9,6 +9,7 @@ mod budget;
 mod channel;
 #[doc(hidden)]
 pub mod checkpoint;
+mod clock;
 #[doc(hidden)]
 pub mod config;
 mod engine;
@@ -23,12 +24,15 @@ mod limits;
 pub mod lr_schedule;
 mod memory;
 mod model;
+mod monitor;
 #[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]
 pub mod pretrained;
+mod progress;
 mod residency;
 mod scaler;
+mod state_dict;
 #[doc(hidden)]
 pub mod text;
 mod window;
@@ -51,12 +55,14 @@ pub mod frontend {
 
     pub use crate::arrivals::Arrivals;
     pub use crate::budget::Room;
+    pub use crate::clock::Activity;
     pub use crate::engine::{Engine, Hypers, LocalState, Model, Update};
     pub use crate::executor::*;
     pub use crate::host::{Extent, Lease, Region, Shards};
-    pub use crate::layout::{Bucket, Layout, Piece, Place};
+    pub use crate::layout::{ALIGN, Bucket, Layout, Piece, Place};
     pub use crate::model::Param;
     pub use crate::residency::{Moves, Phase, Residency};
+    pub use crate::state_dict::{Fit, Outline, fit};
     pub use crate::window::Weight;
     pub use crate::world::lock;
 

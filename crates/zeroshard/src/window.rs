@@ -53,8 +53,8 @@ pub(crate) struct Window {
     pub factor: f32,
     /// Whether this micro-step has made gradients.
     pub has_passes: bool,
-    /// Whether every loss so far was finite.
-    pub loss_finite: bool,
+    /// The weighted sum of the losses that the front end has seen.
+    pub loss: Option<f64>,
 }
 
 impl Window {
@@ -67,7 +67,7 @@ impl Window {
             share,
             factor: 1.0,
             has_passes: false,
-            loss_finite: true,
+            loss: None,
         }
     }
 
@@ -76,22 +76,36 @@ impl Window {
     }
 
     pub fn begin_pass(&mut self, weight: Weight) -> Result<()> {
-        self.factor = match weight {
-            Weight::Plain => 1.0,
-            Weight::Divided => self.accumulation as f32,
-            Weight::Given(weight) if weight >= 0.0 && (weight as f32).is_finite() => weight as f32,
-            Weight::Given(weight) => {
-                return Err(Error::Usage(format!(
-                    "the weight of a backward pass must be finite and not negative, but it is {weight}"
-                )));
-            }
-        };
+        if let Weight::Given(weight) = weight
+            && !(weight >= 0.0 && (weight as f32).is_finite())
+        {
+            return Err(Error::Usage(format!(
+                "the weight of a backward pass must be finite and not negative, but it is {weight}"
+            )));
+        }
+        self.factor = self.factor_of(weight);
         self.has_passes = true;
         match weight {
             Weight::Given(_) => *self.share.given.get_or_insert(0.0) += f64::from(self.factor),
             Weight::Plain | Weight::Divided => self.share.plain = true,
         }
         Ok(())
+    }
+
+    fn factor_of(&self, weight: Weight) -> f32 {
+        match weight {
+            Weight::Plain => 1.0,
+            Weight::Divided => self.accumulation as f32,
+            Weight::Given(weight) => weight as f32,
+        }
+    }
+
+    /// A pass of no weight adds nothing, even if its loss is NaN.
+    pub fn add_loss(&mut self, loss: f64, weight: Weight) {
+        let factor = f64::from(self.factor_of(weight));
+        if factor != 0.0 {
+            *self.loss.get_or_insert(0.0) += factor * loss;
+        }
     }
 
     pub fn next_micro_step(&mut self) {

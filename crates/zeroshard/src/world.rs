@@ -6,6 +6,7 @@ use std::time::Duration;
 use zeroshard_comm::{Job, Key, Shm, Transport, connect_from_env};
 
 use crate::channel::Channel;
+use crate::clock::Clock;
 use crate::error::Result;
 use crate::executor::Link;
 use crate::host::HostLink;
@@ -21,6 +22,7 @@ pub struct World {
     channel: Arc<Mutex<Channel>>,
     /// Engines that were dropped while the channel was busy.
     dropped: Arc<Mutex<Vec<usize>>>,
+    clock: Clock,
 }
 
 impl World {
@@ -69,8 +71,15 @@ impl World {
 
     #[doc(hidden)]
     pub fn over(rank: usize, size: usize, link: Box<dyn Link>) -> Self {
-        let channel = Arc::new(Mutex::new(Channel::new(rank, link)));
-        Self { rank, size, channel, dropped: Arc::default() }
+        let clock = Clock::default();
+        let channel = Arc::new(Mutex::new(Channel::new(rank, link, clock.clone())));
+        Self { rank, size, channel, dropped: Arc::default(), clock }
+    }
+
+    /// Where this rank's time goes.
+    #[doc(hidden)]
+    pub fn clock(&self) -> &Clock {
+        &self.clock
     }
 
     /// This rank, from 0.

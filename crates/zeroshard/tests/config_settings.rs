@@ -183,12 +183,12 @@ fn unknown_keys_get_one_warning_each() {
 #[test]
 fn autos_and_idle_keys_are_reported() {
     let config = load(
-        "steps_per_print: 1e5, tensorboard: {enabled: true}, gradient_clipping: auto
+        "allgather_size: 1e5, wandb: {enabled: true}, gradient_clipping: auto
         zero_optimization: {stage: 2, overlap_comm: auto, prefetch_bucket_size: auto}",
     );
     assert_eq!(
         config.no_effect(),
-        ["steps_per_print", "tensorboard", "zero_optimization.prefetch_bucket_size"]
+        ["allgather_size", "wandb", "zero_optimization.prefetch_bucket_size"]
     );
     let autos = [("gradient_clipping", "off"), ("zero_optimization.overlap_comm", "true")];
     assert_eq!(config.autos(), autos.map(|(key, value)| (key.to_owned(), value.to_owned())));

@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._core import ALIGN
 from .._plan import Bucket, Place
 from .._world import World
 
 # PyTorch has renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-_ALIGN = 64  # bytes; matrix products round differently on other addresses
 
 # Waits for a collective and returns its result.
 Pending = Callable[[], Tensor]
@@ -51,7 +50,7 @@ class Wire:
                 flat = self._pieces(joined, place).reshape(-1)[: place.numel]
             else:
                 flat = joined[place.joined : place.joined + place.numel]
-            is_aligned = flat.storage_offset() * flat.itemsize % _ALIGN == 0
+            is_aligned = flat.storage_offset() * flat.itemsize % ALIGN == 0
             flat = flat.contiguous() if is_aligned else flat.clone()
             tensors.append(flat.view(place.shape))
         return tensors

@@ -33,15 +33,15 @@ pub fn saving() -> checkpoint::Progress {
     })
 }
 
-/// Prints the warnings that zeroshard's crates log.
-pub fn show_warnings() {
-    let printer = tracing_subscriber::fmt().event_format(Warning).with_writer(|| AboveBar).finish();
-    let _ = printer.with(Targets::new().with_target("zeroshard", Level::WARN)).try_init();
+/// Prints what zeroshard's crates log.
+pub fn show_logs() {
+    let printer = tracing_subscriber::fmt().event_format(Plain).with_writer(|| AboveBar).finish();
+    let _ = printer.with(Targets::new().with_target("zeroshard", Level::INFO)).try_init();
 }
 
-struct Warning;
+struct Plain;
 
-impl<S, N> FormatEvent<S, N> for Warning
+impl<S, N> FormatEvent<S, N> for Plain
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -52,7 +52,9 @@ where
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> std::fmt::Result {
-        write!(line, "warning: ")?;
+        if *event.metadata().level() <= Level::WARN {
+            write!(line, "warning: ")?;
+        }
         context.format_fields(line.by_ref(), event)?;
         writeln!(line)
     }

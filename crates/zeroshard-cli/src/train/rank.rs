@@ -9,7 +9,7 @@ use zeroshard::frontend::Dtype;
 use zeroshard_burn::{Engine, World};
 
 use super::batches::Batches;
-use super::console::{Progress, show_warnings};
+use super::console::{Progress, show_logs};
 use super::job::Job;
 use super::metrics::{Metrics, MetricsFile};
 use super::saves::{self, MODEL, Saver, Stop};
@@ -19,7 +19,7 @@ use crate::{export, say};
 
 /// Returns the exit code.
 pub fn train(job: &Job, tokens: &[u32], world: &World) -> Result<u8> {
-    show_warnings();
+    show_logs();
     let leads = world.rank() == 0;
     let device = Device::flex().autodiff();
     let mut engine = Engine::new(job.model(&device)?, &job.recipe.config()?, world)?;
@@ -87,11 +87,10 @@ fn step(
     device: &Device,
 ) -> Result<Metrics> {
     let (start, batches) = (Instant::now(), &job.batches);
-    let (mut micro_step, mut loss_sum) = (0, 0.0);
+    let mut micro_step = 0;
     let report = loop {
         let batch = batches.micro_batch(tokens, number, micro_step, world.rank());
         let loss = engine.forward(|model, pass| model.loss(pass, &batch.windows, device))?;
-        loss_sum += loss.clone().into_scalar::<f64>() * batch.weight;
         engine.backward(loss * batch.weight)?;
         micro_step += 1;
         if let Some(report) = engine.step()? {
@@ -100,7 +99,7 @@ fn step(
     };
     Ok(Metrics {
         step: number,
-        loss: world.mean(loss_sum / micro_step as f64)?,
+        loss: report.loss.unwrap_or(f64::NAN),
         lr: report.lr,
         grad_norm: report.grad_norm,
         tokens_per_s: batches.tokens_per_step() as f64 / start.elapsed().as_secs_f64(),

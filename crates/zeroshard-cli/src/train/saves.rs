@@ -13,7 +13,6 @@ use zeroshard_burn::{Engine, LoadOptions, SaveOptions, World};
 use super::console;
 use super::job::Job;
 use super::resume::Run;
-use crate::bar::with_bar;
 use crate::llama::Llama;
 use crate::llama::files::Files;
 use crate::say;
@@ -31,13 +30,10 @@ const TRAINING_PER_SAVE: u32 = 20;
 
 /// Loads the newest checkpoint in `out`, if the job resumes.
 pub fn resume(engine: &mut Engine<Llama>, job: &Job, out: &Path, world: &World) -> Result<()> {
-    let mut load = |options: LoadOptions| engine.load_checkpoint(out, &options);
-    let restored = match (job.resume, world.rank()) {
-        (false, _) => return Ok(()),
-        (true, 0) => with_bar("loading", |progress| load(LoadOptions::new().progress(progress)))?,
-        (true, _) => load(LoadOptions::new())?,
-    };
-    match restored {
+    if !job.resume {
+        return Ok(());
+    }
+    match engine.load_checkpoint(out, &LoadOptions::new())? {
         _ if world.rank() > 0 => {}
         None => tracing::warn!("{} has no checkpoint, so the run starts anew", out.display()),
         Some(restored) => {

@@ -12,7 +12,6 @@ mod faults;
 mod folder;
 mod manifest;
 mod options;
-mod progress;
 mod reader;
 mod shard;
 
@@ -27,8 +26,7 @@ pub use self::folder::{Found, find, list};
 pub(crate) use self::manifest::{Cut, VERSION};
 pub use self::manifest::{Manifest, SavedOptimizer, SavedParam};
 pub use self::options::{LoadOptions, SaveOptions};
-pub(crate) use self::progress::Meter;
-pub use self::progress::Progress;
 pub use self::reader::Checkpoint;
 pub(crate) use self::reader::Files;
 pub(crate) use self::shard::{Entry, Kind, ShardWriter};
+pub use crate::progress::{Meter, Progress};

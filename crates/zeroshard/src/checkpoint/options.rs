@@ -86,19 +86,11 @@ pub struct LoadOptions {
     pub(crate) optimizer: bool,
     pub(crate) schedule: bool,
     pub(crate) module_only: bool,
-    pub(crate) progress: Progress,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self {
-            tag: None,
-            strict: true,
-            optimizer: true,
-            schedule: true,
-            module_only: false,
-            progress: Progress::default(),
-        }
+        Self { tag: None, strict: true, optimizer: true, schedule: true, module_only: false }
     }
 }
 
@@ -138,19 +130,13 @@ impl LoadOptions {
         Self { module_only, ..self }
     }
 
-    #[doc(hidden)]
-    #[must_use]
-    pub fn progress(self, progress: Progress) -> Self {
-        Self { progress, ..self }
-    }
-
     pub(crate) fn loads_optimizer(&self) -> bool {
         self.optimizer && !self.module_only
     }
 
     /// What must be the same on every rank.
     pub(crate) fn describe(&self) -> String {
-        let Self { tag, strict, optimizer, schedule, module_only, progress: _ } = self;
+        let Self { tag, strict, optimizer, schedule, module_only } = self;
         format!(
             "tag {tag:?}, strict {strict}, optimizer {optimizer}, schedule {schedule}, module_only \
              {module_only}"

@@ -29,6 +29,8 @@ pub enum Kind {
     OptIn,
     /// A section or list that reads as a flag: on unless it is empty or its `enabled` is false.
     OptOut,
+    /// Text that is free to be empty, in capitals or a number.
+    Name,
     Any,
 }
 
@@ -85,6 +87,8 @@ impl Kind {
                 let unfilled = is_template(text) || (is_variable_name(text) && text.contains('_'));
                 (!unfilled && !text.trim().is_empty()).then(|| text.trim().into())
             }
+            (Kind::Name, Value::String(text)) => (!is_template(text)).then(|| value.clone()),
+            (Kind::Name, Value::Number(number)) => Some(number.to_string().into()),
             (Kind::OptIn, _) => opted_in(value).map(Value::from),
             (Kind::OptOut, Value::Array(items)) => Some((!items.is_empty()).into()),
             (Kind::OptOut, Value::Object(map)) if !map.contains_key("enabled") => {
@@ -115,7 +119,7 @@ impl Kind {
             }
             Kind::Betas => "a list of two numbers from 0 to below 1".into(),
             Kind::Word(words) => format!("one of {}", words.join(", ")),
-            Kind::Text => "text".into(),
+            Kind::Text | Kind::Name => "text".into(),
             Kind::Section | Kind::OpenSection => "a section in braces".into(),
             Kind::OptIn | Kind::OptOut => "a section whose \"enabled\" is true or false".into(),
             Kind::Any => "a value".into(),

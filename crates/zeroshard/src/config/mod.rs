@@ -15,6 +15,7 @@ mod reference;
 mod resolve;
 mod scheduler;
 pub mod settings;
+mod trainer;
 
 use std::fs::File;
 use std::io::Read;
@@ -24,6 +25,7 @@ use std::str::FromStr;
 use serde_json::Value;
 
 pub use self::settings::*;
+pub use self::trainer::TrainerArguments;
 
 use self::document::{MAX_BYTES, Origin, Section};
 use self::entries::Entries;

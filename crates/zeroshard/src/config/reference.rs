@@ -77,7 +77,7 @@ fn refused() -> String {
 #[test]
 fn the_page_shows_the_table() {
     let parts = [
-        ("general", used(&["", "fp16", "bf16"], "")),
+        ("general", used(&["", "tensorboard", "csv_monitor", "fp16", "bf16"], "")),
         ("zero", used(&["zero_optimization"], "zero_optimization.")),
         ("zeroshard", used(&["zeroshard"], "zeroshard.")),
         ("switches", switches()),

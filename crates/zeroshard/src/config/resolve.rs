@@ -1,12 +1,14 @@
 //! Turns checked keys into [`Settings`], and applies the rules that span several keys.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use zeroshard_kernels::Dtype;
 
 use super::entries::Entries;
 use super::settings::{
-    BatchSizes, Fp8Settings, LayoutKind, LossScale, Offload, Settings, TransportKind,
+    BatchSizes, Fp8Settings, LayoutKind, LossScale, MonitorSettings, Offload, Settings,
+    TransportKind,
 };
 use super::{batch, optimizer, scheduler};
 use crate::Result;
@@ -56,7 +58,18 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         reproducible: keys.flag("zeroshard.reproducible"),
         memory_limit: size("zeroshard.memory_limit"),
         timeout: Duration::from_secs_f64(keys.number("zeroshard.timeout_s").max(1e-9)),
+        monitor: MonitorSettings {
+            print_every: keys.whole("steps_per_print").filter(|&steps| steps > 0),
+            breakdown: keys.flag("wall_clock_breakdown"),
+            tensorboard: curve_folder(keys, "tensorboard"),
+            csv: curve_folder(keys, "csv_monitor"),
+        },
     })
+}
+
+fn curve_folder(keys: &Entries, section: &str) -> Option<PathBuf> {
+    let parts = ["output_path", "job_name"].map(|key| keys.text(&format!("{section}.{key}")));
+    keys.flag(&format!("{section}.enabled")).then(|| parts.into_iter().flatten().collect())
 }
 
 /// What `"auto"` became at `path`, for the keys whose default depends on others.

@@ -61,6 +61,21 @@ pub struct Settings {
     pub memory_limit: Option<usize>,
     /// How long a rank waits for the others.
     pub timeout: Duration,
+    /// What rank 0 says after a step.
+    pub monitor: MonitorSettings,
+}
+
+/// What rank 0 says after a step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct MonitorSettings {
+    /// The steps between log lines.
+    pub print_every: Option<u64>,
+    /// Whether it says where the time goes.
+    pub breakdown: bool,
+    /// The folder of TensorBoard's event file.
+    pub tensorboard: Option<PathBuf>,
+    /// The folder of the CSV files.
+    pub csv: Option<PathBuf>,
 }
 
 /// How a parameter's elements are dealt to ranks.

@@ -23,6 +23,7 @@ use crate::fp8::Scales;
 use crate::layout::Layout;
 use crate::memory::Runner;
 use crate::model::Param;
+use crate::monitor::Monitor;
 use crate::scaler::Scaler;
 use crate::window::Window;
 use crate::world::World;
@@ -67,6 +68,8 @@ pub struct Engine {
     first_skip: Option<String>,
     fp8: Arc<Mutex<Scales>>,
     checkpoints: checkpoint::Checkpoints,
+    /// On rank 0 of a model that is trained.
+    monitor: Option<Monitor>,
 }
 
 /// How far training has come. It is the same on every rank.

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::Engine;
 use crate::agreement::{Call, Offer};
 use crate::channel::Request;
+use crate::clock::Activity;
 use crate::error::{Error, Result};
 use crate::executor::Gradient;
 use crate::host::Lease;
@@ -17,16 +18,16 @@ impl Engine {
             return self.call(Call::Gather, buckets, &[]);
         }
         self.channel().guard(Call::Gather.name(), |channel| {
-            let member = channel.member(self.id);
-            let leases = buckets
-                .iter()
-                .map(|&bucket| Ok(member.gather(bucket, true)?.map(|lease| (bucket, lease))));
+            let leases = buckets.iter().map(|&bucket| {
+                Ok(channel.gather(self.id, bucket, true)?.map(|lease| (bucket, lease)))
+            });
             leases.filter_map(Result::transpose).collect()
         })
     }
 
     /// Serves the other ranks' gathers until they have all finished forward.
     pub fn leave_forward(&self) -> Result<()> {
+        self.world.clock().switch(Activity::Other);
         if !self.shares_memory() && self.layout.buckets.iter().any(|bucket| !bucket.kept) {
             self.call(Call::LeaveForward, &[], &[])?;
         }
@@ -37,15 +38,16 @@ impl Engine {
     /// [`loss_scale`](Self::loss_scale) guards against underflow, but any gives the right sum.
     pub fn begin_backward(&mut self, weight: Weight, scale: f64) -> Result<()> {
         self.window.begin_pass(weight)?;
+        self.world.clock().switch(Activity::Backward);
         self.window.factor *= (self.loss_scale() / scale) as f32;
         Ok(())
     }
 
-    /// Drops the gradients made since the last call of `step`, if there are any.
-    pub fn zero_grad(&mut self) -> Result<()> {
+    /// Drops the gradients made since the last call of `step`, and returns whether there were any.
+    pub fn zero_grad(&mut self) -> Result<bool> {
         // A caller that sets the boundaries itself doesn't call `step` between them.
         if !self.window.has_passes || self.window.forced_boundary == Some(false) {
-            return Ok(());
+            return Ok(false);
         }
         if self.window.pass.micro_step > 0 {
             return Err(Error::Usage(
@@ -59,7 +61,7 @@ impl Engine {
         self.held.fill(false);
         let mut channel = self.channel();
         channel.member(self.id).ledger.close();
-        channel.execute(self.id, "zero_grad", |executor| executor.measure(&[]).map(drop))
+        channel.execute(self.id, "zero_grad", |executor| executor.measure(&[]).map(|_| true))
     }
 
     /// Adds gradients to the window. Those of parameters outside the optimizer are dropped.
@@ -125,12 +127,13 @@ impl Engine {
     pub fn end_backward(&mut self) -> Result<()> {
         let pass = self.window.pass;
         self.window.pass.repeat += 1;
+        self.world.clock().switch(Activity::Other);
         self.call(Call::LeaveBackward(pass), &[], &[]).map(drop)
     }
 
-    /// Records that a loss of this window was infinite or NaN, to explain a skipped step.
-    pub fn note_bad_loss(&mut self) {
-        self.window.loss_finite = false;
+    /// Records the unscaled loss of one of this window's passes, for the step's report.
+    pub fn note_loss(&mut self, loss: f64, weight: Weight) {
+        self.window.add_loss(loss, weight);
     }
 
     fn call(

@@ -9,13 +9,14 @@ use super::memory::{claim, initial_moments};
 use super::{Engine, Hypers, Model, Progress};
 use crate::budget::Room;
 use crate::channel::{Channel, Member};
-use crate::config::{Choice, Config, LossScale, Offload, Settings, TransportKind};
+use crate::config::{Batch, Choice, Config, LossScale, Offload, Settings, TransportKind};
 use crate::error::{Error, Result};
 use crate::executor::{Link, Setup};
 use crate::fp8::Scales;
 use crate::layout::Layout;
 use crate::ledger::Ledger;
 use crate::memory::{Job, Runner};
+use crate::monitor::Monitor;
 use crate::scaler::Scaler;
 use crate::window::Window;
 use crate::world::World;
@@ -57,6 +58,7 @@ impl Engine {
         let (accumulation, moments) = (batch.accumulation, &initial_moments(&layout, &hypers));
         let job = Job { layout: &layout, settings, runner, accumulation, moments };
         let homes = &claim(&mut channel, CALL, (&job, &layout), rank, room)?;
+        let monitor = open_monitor(&mut channel, world, (settings, batch), &layout)?;
         let setup = Setup { engine: channel.created, rank, layout: &layout, settings, homes };
         let executor = channel.guard(CALL, |channel| channel.link.executor(&setup))?;
         let fp8_weights = (0..count).filter(|&param| layout.params[param].fp8);
@@ -87,6 +89,7 @@ impl Engine {
             first_skip: None,
             fp8,
             checkpoints: Default::default(),
+            monitor,
         })
     }
 
@@ -160,6 +163,24 @@ impl Engine {
     }
 }
 
+/// Only rank 0 has one, but every rank hears if it can't be opened.
+fn open_monitor(
+    channel: &mut Channel,
+    world: &World,
+    (settings, batch): (&Settings, Batch),
+    layout: &Layout,
+) -> Result<Option<Monitor>> {
+    let is_wanted = world.rank() == 0 && layout.params.iter().any(|param| param.group.is_some());
+    let samples =
+        batch.micro.map_or(1, |micro| micro.saturating_mul(batch.accumulation * world.size()));
+    let opened =
+        is_wanted.then(|| Monitor::new(settings, samples, world.clock().clone())).transpose();
+    match channel.exchange(CALL, &opened.as_ref().err().cloned())?.swap_remove(0) {
+        Some(problem) => Err(Error::Config(problem)),
+        None => Ok(opened.unwrap_or_default()),
+    }
+}
+
 fn check_support(settings: &Settings, link: &dyn Link, model: &Model) -> Result<()> {
     let (Hypers::Scheduled(groups) | Hypers::Live(groups)) = &model.hypers;
     let lacks_kernels = groups.is_empty() && model.params.iter().any(|param| param.group.is_some());
@@ -190,7 +211,11 @@ fn check_support(settings: &Settings, link: &dyn Link, model: &Model) -> Result<
 /// One line for each thing that must be the same on every rank.
 fn describe(settings: &Settings, model: &Model) -> Vec<String> {
     let values = serde_json::to_value(settings).unwrap_or_default();
-    let settings = values.as_object().into_iter().flatten().filter(|(key, _)| *key != "timeout");
+    let settings = values
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !["timeout", "monitor"].contains(&key.as_str()));
     let params = model.params.iter().map(|param| {
         let role = match param.group {
             None => "outside the optimizer".into(),

@@ -5,6 +5,7 @@ use zeroshard_kernels::{Hyper, Rule, Squares, Step};
 
 use super::Engine;
 use crate::agreement::{JOIN, STEP};
+use crate::clock::Activity;
 use crate::config::{Choice, Settings};
 use crate::error::{Error, Result};
 use crate::executor::Fault;
@@ -19,6 +20,9 @@ use crate::world::lock;
 pub struct StepReport {
     /// The step's number, from 1. Skipped steps count.
     pub step: u64,
+    /// The mean loss over ranks and micro-batches, weighted as the gradient is. `None` if no loss
+    /// passed through the engine.
+    pub loss: Option<f64>,
     /// The learning rate of the first parameter group.
     pub lr: f64,
     /// The norm of the whole averaged gradient, before clipping. Infinite if the step was skipped.
@@ -57,7 +61,7 @@ struct Request {
 struct Finding {
     squares: Squares,
     fault: Option<Fault>,
-    loss_finite: bool,
+    loss: Option<f64>,
 }
 
 impl Engine {
@@ -89,16 +93,20 @@ impl Engine {
         };
         let (shares, hypers): (Vec<Share>, Vec<Vec<Hyper>>) =
             requests.into_iter().map(|request| (request.share, request.hypers)).unzip();
-        let loss_finite = self.window.loss_finite;
+        let loss = self.window.loss;
         self.window.reset();
         if shares.iter().all(Share::is_idle) {
             return Ok(None);
         }
 
-        let (params, findings) = self.measure(loss_finite)?;
+        self.world.clock().switch(Activity::Update);
+        let (params, findings) = self.measure(loss)?;
         let hypers = common_hypers(&shares, hypers)?;
         let loss_scale = self.loss_scale();
-        let divisor = self.window.divisor(&shares)? * loss_scale;
+        let weight = self.window.divisor(&shares)?;
+        let losses = findings.iter().filter_map(|finding| finding.loss);
+        let loss = losses.reduce(|a, b| a + b).map(|sum| sum / weight);
+        let divisor = weight * loss_scale;
         let squares: Squares = findings.iter().map(|finding| finding.squares).sum();
         let grad_norm = if params.is_empty() { 0.0 } else { squares.norm() / divisor };
         let clip = self.settings().clip.map_or(1.0, |most| ((grad_norm + 1e-6) / most).max(1.0));
@@ -108,7 +116,8 @@ impl Engine {
         let params = if skipped.is_none() { params } else { Vec::new() };
         params.iter().for_each(|&param| self.progress.counts[param] += 1);
         let lr = hypers.first().map_or(0.0, |hyper| hyper.lr);
-        let report = StepReport { step: self.progress.steps, lr, grad_norm, loss_scale, skipped };
+        let report =
+            StepReport { step: self.progress.steps, loss, lr, grad_norm, loss_scale, skipped };
         Ok(Some(Update { report, params, grad_scale: (divisor * clip).recip() as f32, hypers }))
     }
 
@@ -153,7 +162,7 @@ impl Engine {
     }
 
     /// Closes the window. Returns the parameters that have gradients, and every rank's finding.
-    fn measure(&self, loss_finite: bool) -> Result<(Vec<usize>, Vec<Finding>)> {
+    fn measure(&self, loss: Option<f64>) -> Result<(Vec<usize>, Vec<Finding>)> {
         let mut channel = self.channel();
         let ledger = &mut channel.member(self.id).ledger;
         let (disorder, params) = (ledger.disorder, ledger.close());
@@ -169,7 +178,7 @@ impl Engine {
                 self.layout.params[param].name
             )));
         }
-        Ok((params, channel.exchange(STEP, &Finding { squares, fault, loss_finite })?))
+        Ok((params, channel.exchange(STEP, &Finding { squares, fault, loss })?))
     }
 
     fn accept(&mut self) -> Option<String> {
@@ -180,7 +189,8 @@ impl Engine {
 
     /// Returns why the step is skipped, or fails if skipping has gone on too long.
     fn skip(&mut self, findings: &[Finding]) -> Result<Option<String>> {
-        let bad_loss = findings.iter().position(|finding| !finding.loss_finite);
+        let bad_loss =
+            findings.iter().position(|finding| finding.loss.is_some_and(|loss| !loss.is_finite()));
         let gradient = match findings.iter().filter_map(|finding| finding.fault).min() {
             Some(Fault { param, rank }) => {
                 format!(
@@ -282,6 +292,8 @@ impl Engine {
     /// The part of [`step`](Self::step) after the update.
     pub fn finish_step(&mut self, update: Update) -> Result<StepReport> {
         self.publish("the update", &update.params)?;
+        self.world.clock().switch(Activity::Other);
+        self.monitor.iter_mut().for_each(|monitor| monitor.record(&update.report));
         Ok(update.report)
     }
 }

@@ -1,13 +1,14 @@
 //! The rows of the keys that have an effect, apart from optimizers' and schedules' parameters.
 
 use super::{COUNT, Key, POSITIVE, key, section};
-use crate::config::kind::Kind::{self, Flag, Number, Size, Text, Whole, Word};
+use crate::config::kind::Kind::{self, Flag, Name, Number, Size, Text, Whole, Word};
 use crate::config::kind::{NON_NEGATIVE, Range};
 
 const BATCH: Kind = Whole(1, u32::MAX as u64);
 const DEVICE: Kind = Word(&["none", "cpu", "nvme"]);
 /// The upper bound keeps a deadline, now plus the timeout, from overflowing.
 const SECONDS: Range = Range(|x| x > 0.0 && x <= 1e9, "a number above 0, at most 1e9");
+const JOB: &str = "DeepSpeedJobName";
 const OFF_ON: [&str; 2] = ["false", "true"];
 
 #[rustfmt::skip]
@@ -19,6 +20,17 @@ pub const KEYS: &[Key] = &[
     key("gradient_clipping", Number(NON_NEGATIVE), "off",
         "The global L2 norm that gradients are clipped to; 0 is off."),
     key("dataloader_drop_last", Flag, "false", "The loader drops a last, short batch."),
+
+    key("steps_per_print", Size, "never", "Rank 0 [logs](watching.md) a line after so many steps."),
+    key("wall_clock_breakdown", Flag, "false", "Logs and curves show where a step's time goes."),
+    section("tensorboard").switch("tensorboard.enabled", OFF_ON),
+    key("tensorboard.enabled", Flag, "false", "Rank 0 writes curves for TensorBoard."),
+    key("tensorboard.output_path", Name, ".", "The folder of the job's folder."),
+    key("tensorboard.job_name", Name, JOB, "The job's folder."),
+    section("csv_monitor").switch("csv_monitor.enabled", OFF_ON),
+    key("csv_monitor.enabled", Flag, "false", "Rank 0 writes curves as CSV files."),
+    key("csv_monitor.output_path", Name, ".", "The folder of the job's folder."),
+    key("csv_monitor.job_name", Name, JOB, "The job's folder."),
 
     section("optimizer"),
     key("optimizer.type", Text, "", "The optimizer's name."),

@@ -6,13 +6,9 @@ use crate::config::kind::{FRACTION, NON_NEGATIVE};
 
 #[rustfmt::skip]
 pub const KEYS: &[Key] = &[
-    ignored("steps_per_print", Size),
-    ignored("wall_clock_breakdown", Flag),
     ignored("memory_breakdown", Flag),
     ignored("dump_state", Flag),
     ignored("log_level", Any),
-    ignored("tensorboard", Any),
-    ignored("csv_monitor", Any),
     ignored("wandb", Any),
     ignored("comet", Any),
     ignored("monitor_config", Any),

@@ -14,6 +14,7 @@ use crate::config::LossScale;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::executor::Slot;
+use crate::progress::Progress;
 use crate::scaler::Scaler;
 
 const LOAD: &str = "load_checkpoint";
@@ -64,7 +65,7 @@ impl Engine {
         let fills = self.fills(&fit, options, expected);
         let total = 2 * fills.iter().map(|fill| self.bytes_of(fill)).sum::<usize>();
         let task = format!("loading {}", path.display());
-        let mut meter = options.progress.start(task, self.world.rank(), total);
+        let mut meter = Progress::default().start(task, self.world.rank(), total);
         let verified = (self.verify(&mut files, &fills, &mut meter))
             .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected));
         let extras = self.all_succeed(LOAD, verified)?;

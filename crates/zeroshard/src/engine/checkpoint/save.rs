@@ -49,6 +49,7 @@ impl Engine {
         let (entries, origins): (Vec<_>, Vec<_>) = contents.into_iter().unzip();
         let total = entries.iter().map(Entry::bytes).sum();
         let meter = options.progress.start(format!("saving {}", path.display()), rank, total);
+        let meter = if options.async_save { meter.in_background() } else { meter };
         let writer = ShardWriter::create(draft.file(rank), entries, meter);
         if options.async_save {
             let copied = writer.and_then(|writer| Ok((writer, self.copy(&origins)?)));

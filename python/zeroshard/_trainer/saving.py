@@ -1,0 +1,102 @@
+"""The Trainer's folders: the plain model for ``from_pretrained``, and the engine's checkpoint."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .. import _state_dict
+from .._engine import Engine
+
+_STATE = transformers.trainer.TRAINER_STATE_NAME
+
+
+class Saving(transformers.Trainer):  # type: ignore[misc]
+    engine: Engine | None
+    # What each weight was before the engine cast it.
+    _dtypes: dict[str, torch.dtype]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """With ``resume_from_checkpoint=True``, it passes over a save that was cut short."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _newest_complete(Path(self.args.output_dir)) or True
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes the whole model, or a PEFT model's adapters. Every rank must call it."""
+        if self.engine is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        parts, folder = self.engine._parts, output_dir or self.args.output_dir
+        saves, skipped = self.args.should_save, _frozen_base(self.model)
+        state = _state_dict.gather(self.model, parts.weights, saves, skipped, self._dtypes)
+        self._save(folder, state_dict=state)
+        if saves and isinstance(self.model, transformers.PreTrainedModel):
+            # The config was written with the dtype that the model computes in.
+            self.model.config.dtype = next(iter(self._dtypes.values()))
+            self.model.config.save_pretrained(folder)
+        self._meet("save_model")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.engine is not None
+        self.engine.save_checkpoint(output_dir, exclude_frozen_parameters=_is_peft(self.model))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self._meet("save_checkpoint")  # the Trainer's state, which comes next, marks it complete
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come with the rest of the state, once there is an engine."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._load(checkpoint, module_only=False)
+
+    def _load_best_model(self) -> None:
+        self._load(self.state.best_model_checkpoint, module_only=True)
+
+    def _load(self, folder: str, module_only: bool) -> None:
+        assert self.engine is not None
+        if self.engine.load_checkpoint(folder, load_module_only=module_only)[0] is None:
+            raise ValueError(
+                f"{folder} has no training state of zeroshard's, so the run can't go on from it; "
+                "to start a new run from its weights, open it with from_pretrained"
+            )
+
+    def _meet(self, call: str) -> None:
+        assert self.engine is not None
+        self.engine._parts.world.run(self.engine._parts.core.meet(call, None))
+
+
+def _is_peft(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _frozen_base(model: Any) -> set[str]:
+    """The weights that saving adapters doesn't need. PEFT may save the embeddings with them."""
+    if not _is_peft(model):
+        return set()
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    needed = {id(param) for end in ends if end is not None for param in end.parameters()}
+    return {
+        name
+        for name, param in model.named_parameters(remove_duplicate=False)
+        if not (param.requires_grad or id(param) in needed)
+        and set(name.split(".")).isdisjoint(model.peft_config)
+    }
+
+
+def _newest_complete(folder: Path) -> str | None:
+    steps = {}
+    for state in folder.glob(f"checkpoint-*/{_STATE}"):
+        try:
+            steps[int(json.loads(state.read_bytes())["global_step"])] = os.fspath(state.parent)
+        except (ValueError, KeyError, TypeError):
+            continue
+    return steps[max(steps)] if steps else None
