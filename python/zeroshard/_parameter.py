@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ._embedding import embedding
+
 if TYPE_CHECKING:
     from ._sharded import Slot
 
@@ -64,6 +66,8 @@ class ShardedParameter(nn.Parameter):
             args[0]._zeroshard.refuse(f"{name} would change its shape or storage")
         if is_property and _is_data(func):
             func = torch.detach
+        if func is nn.functional.embedding:
+            func = embedding
         return _call_gathered(func, args, kwargs)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,9 @@ from ._timing import labelled
 from ._world import World
 
 
+_LARGE = 1 << 20  # elements
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -29,6 +32,11 @@ def _forbid_reading(placeholder: Tensor, name: str) -> None:
             f"the parameter {name} is sharded, and this call reads it without gathering it; pass "
             "it param.view_as(param), or make the call inside zeroshard.zero.GatheredParameters",
         )
+
+
+def _without_base(grads: tuple[Tensor | None], _: object) -> tuple[Tensor] | None:
+    """Autograd adds a tied weight's second gradient in place only if the first is no view."""
+    return None if grads[0] is None or grads[0].requires_grad else (grads[0].detach(),)
 
 
 class Slot:
@@ -101,7 +109,10 @@ class Slot:
 
     def alias(self) -> Tensor:
         with torch._C._DisableFuncTorch(), no_override():
-            return torch.ops.aten.alias.default(self.param)  # type: ignore[no-any-return]
+            alias: Tensor = torch.ops.aten.alias.default(self.param)
+        if self.place.numel >= _LARGE and alias.grad_fn is not None:
+            alias.grad_fn.register_hook(_without_base)
+        return alias
 
     def assign(self, value: Tensor) -> None:
         """``param.data = value``."""

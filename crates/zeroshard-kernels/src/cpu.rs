@@ -47,6 +47,21 @@ impl Cpu {
     }
 }
 
+/// Asks for the cache lines that lie `ahead` bytes past `values`. A loop with much arithmetic
+/// otherwise takes turns between computing and waiting for memory.
+#[inline(always)]
+pub(crate) fn prefetch<T>(values: &[T], ahead: usize) {
+    for line in 0..size_of_val(values) / 64 {
+        let _address = values.as_ptr().cast::<i8>().wrapping_add(ahead + 64 * line);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads nothing, and never faults.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(_address);
+        }
+    }
+}
+
 /// The operands of a loop, which can be cut at any element.
 pub(crate) trait Split: Send + Sized {
     fn len(&self) -> usize;

@@ -176,9 +176,8 @@ impl Element for Bf16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> Self {
-        let bits = value.to_bits();
-        let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
-        Self((if bits & !SIGN > INFINITY { 0x7fc0_0000 } else { rounded } >> 16) as u16)
+        let bits = if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() };
+        Self((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
     }
 }
 

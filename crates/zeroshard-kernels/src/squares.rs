@@ -8,12 +8,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cpu::{Cpu, Kernel, Split};
+use crate::cpu::{Cpu, Kernel, Split, prefetch};
 use crate::element::{INFINITY, SIGN};
 
 const DIGIT_BITS: i32 = 50;
 /// Elements that share their positions. They are read twice, so they must fit the cache.
 const BLOCK: usize = 2048;
+/// Elements between prefetches of the next block.
+const STRIDE: usize = 128;
 
 /// A sum of squares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,11 +138,14 @@ pub(crate) fn block(values: &[f32]) -> Squares {
     // Both are whole numbers of the higher unit, so their sum less a rounded square is exact.
     let both = rounder[0] + rounder[1];
     let mut sums = [0u64; 2];
-    for &value in values {
-        let square = f64::from(value) * f64::from(value);
-        let high = square + rounder[0];
-        sums[0] = sums[0].wrapping_add(high.to_bits());
-        sums[1] = sums[1].wrapping_add((square + (both - high)).to_bits());
+    for values in values.chunks(STRIDE) {
+        prefetch(values, 4 * BLOCK);
+        for &value in values {
+            let square = f64::from(value) * f64::from(value);
+            let high = square + rounder[0];
+            sums[0] = sums[0].wrapping_add(high.to_bits());
+            sums[1] = sums[1].wrapping_add((square + (both - high)).to_bits());
+        }
     }
     let digits = [0, 1].map(|i| {
         let offset = rounder[i].to_bits().wrapping_mul(values.len() as u64);

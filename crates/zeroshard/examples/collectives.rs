@@ -13,6 +13,7 @@ use std::hint::black_box;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use zeroshard::frontend::comm::Memory;
 use zeroshard::frontend::{Dtype, Engine, Gradient, Hypers, Model, Param, Slot, Weight};
 use zeroshard::launch::{is_rank, launch};
 use zeroshard::{Config, Result, World};
@@ -74,15 +75,19 @@ fn measure(world: &World, bytes: usize) -> Result<(&'static str, [f64; 3])> {
     };
     let model = Model { params: vec![param], hypers: Hypers::Live(Vec::new()), views: false };
     let mut engine = Engine::new(world, &config, model)?;
-    let (values, mut copy) = (vec![1f32; bytes / 4], vec![0f32; bytes / 4]);
-    engine.write(0, Slot::Weight, values[..].into())?;
+    // Aligned and in huge pages, as the engine's own buffers are. Others can slow `memcpy` tenfold.
+    let (mut source, mut copy) = (Memory::zeroed(bytes)?, Memory::zeroed(bytes)?);
+    let values: &mut [f32] = bytemuck::cast_slice_mut(source.bytes_mut());
+    values.fill(1.0);
+    let values = &*values;
+    engine.write(0, Slot::Weight, values.into())?;
     engine.publish("initialize", &[0])?;
     engine.begin_backward(Weight::Plain, 1.0)?;
 
-    let gradient = Gradient { param: 0, values: Some(values[..].into()) };
+    let gradient = Gradient { param: 0, values: Some(values.into()) };
     let speeds = [
         speed(world, bytes, || {
-            black_box(&mut copy).copy_from_slice(black_box(&values));
+            black_box(copy.bytes_mut()).copy_from_slice(black_box(bytemuck::cast_slice(values)));
             Ok(())
         })?,
         speed(world, bytes, || engine.gather(&[0]).map(|leases| drop(black_box(leases))))?,

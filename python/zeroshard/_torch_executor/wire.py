@@ -3,6 +3,7 @@
 Every collective is asynchronous. NCCL runs it on a stream of its own, and gloo on a thread.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,9 +65,10 @@ class Wire:
         joined = self.empty(bucket, shard.dtype)
         if bucket.cut is None or self._world.size == 1 or not joined.numel():
             return self._pending([], joined.copy_(shard))
-        if bucket.cut != "whole":
+        # Gloo's own all-gather goes through a second buffer.
+        if bucket.cut != "whole" and not joined.is_cpu:
             return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
-        rows = joined.split(bucket.shard_lens)
+        rows = joined.split(bucket.shard_lens if bucket.cut == "whole" else bucket.shard_len)
         rows[self._world.rank].copy_(shard)
         return self._pending(_each_owner(self._group.broadcast, rows), joined)
 
@@ -80,6 +82,12 @@ class Wire:
         if bucket.cut == "whole":
             rows = joined.split(bucket.shard_lens)
             return self._pending(_each_owner(group.reduce, rows), rows[self._world.rank])
+        if joined.is_cpu:  # gloo's own reduce-scatter is an all-reduce of a copy
+            parts = torch.empty_like(joined)
+            arrive = self._pending(
+                [dist.all_to_all_single(parts, joined, group=group, async_op=True)], parts
+            )
+            return lambda: functools.reduce(Tensor.add_, arrive().split(bucket.shard_len))
         shard = joined.new_empty(bucket.shard_len)
         return self._pending([_reduce_scatter(shard, joined, group=group, async_op=True)], shard)
 
