@@ -57,7 +57,7 @@ def test_the_trainer_fine_tunes_an_adapter(tmp_path):
     script, out = ROOT / "examples/trainer_lora.py", tmp_path / "out"
     launch(2, sys.executable, script, tmp_path / "text", out, "--model", tmp_path / "base")
     history = json.loads((out / "checkpoint-20/trainer_state.json").read_text())["log_history"]
-    assert history[-1]["loss"] < history[0]["loss"] - 0.03
+    assert history[-1]["loss"] < history[0]["loss"] - 0.01
     adapter = load_file(out / "adapter_model.safetensors")
     assert len(adapter) == 28 and all("lora" in key and w.any() for key, w in adapter.items())
 

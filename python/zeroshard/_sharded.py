@@ -16,7 +16,6 @@ from ._tensors import checksum, on_host, plain_tensors, pointer
 from ._timing import labelled
 from ._world import World
 
-
 _LARGE = 1 << 20  # elements
 
 

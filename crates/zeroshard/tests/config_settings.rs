@@ -26,6 +26,7 @@ fn the_empty_config_takes_every_default() {
         "loss_scale": {"Static": 1.0}, "max_skipped_steps": 10, "optimizer": null,
         "scheduler": null, "transport": "auto", "reproducible": false, "memory_limit": null,
         "timeout": {"secs": 600, "nanos": 0},
+        "monitor": {"print_every": null, "breakdown": false, "tensorboard": null, "csv": null},
         "fp8": {
             "enabled": false, "delayed": true, "hybrid": true, "margin": 0, "history_len": 1024,
             "most_recent": false, "reduce_amax": true,

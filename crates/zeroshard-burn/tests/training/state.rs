@@ -110,7 +110,7 @@ fn a_state_dict_that_does_not_fit_is_refused_on_every_rank() {
         }
         let error = engine.load_state_dict(&state).unwrap_err().to_string();
         assert!(
-            error.starts_with("on rank 1, the state dict has bias as F32 of shape [31]"),
+            error.starts_with("on rank 1, the state dict has bias as [31], not [32]"),
             "{error}"
         );
         assert!(
