@@ -8,7 +8,7 @@ import pytest
 import torch
 from ranks import on_ranks
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from twins import (
     adamw,
     assert_same_bits,
@@ -88,6 +88,21 @@ def test_frozen_weights_survive_checkpointing(transport, reentrant):
     train_both(engine, twin, loss_of)
     for name, value in engine.state_dict().items():
         assert torch.equal(value, twin.start[name]) == ("norm" in name or "base" in name)
+
+
+@on_ranks(2)
+def test_selective_checkpointing_keeps_its_products(transport):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    class Selective(nn.ModuleList):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+            return x
+
+    engine, twin = pair(lambda: Selective(Adapted() for _ in range(4)), config(transport), adamw)
+    train_both(engine, twin, lambda model, batch: mse(model(noise(3, 6, seed=batch)), batch))
 
 
 class Scale(torch.autograd.Function):

@@ -226,6 +226,71 @@ def test_16_bits_follow_fp32_and_a_skipped_step_leaves_the_schedule(precision, s
 
 
 @on_ranks(2)
+def test_what_changes_after_an_evaluation_counts_in_training(transport, stock):
+    with shared_folder() as folder:
+        trainer = make_trainer(folder, 2, twins.config(transport), learning_rate=9, max_grad_norm=9)
+        trainer.model.model.layers.requires_grad_(False)
+        trainer.evaluate()
+        trainer.model.requires_grad_(True)
+        trainer.args.learning_rate, trainer.args.max_grad_norm = 0.01, 0.3
+        trainer.train()
+        assert_like_stock(trainer, folder, stock / "full")
+        trainer.args.max_grad_norm = 1
+        with pytest.raises(ValueError, match=r"set trainer\.optimizer = None"):
+            trainer.train()
+
+
+@on_ranks(2)
+def test_a_second_trainer_takes_over_the_masters(transport):
+    with shared_folder() as folder:
+        first, second = (make_trainer(folder, 2, twins.config(transport), bf16=True) for _ in "12")
+        first.evaluate()
+        engine = first.engine
+        first.train()
+        assert first.engine is engine
+        first.save_model(str(folder / "first"))
+        second.model = first.model
+        second.save_model(str(folder / "second"))
+        assert_same_bits(saved(folder / "second"), saved(folder / "first"))
+        second.train()
+        assert curves(second)["loss"][0] < curves(first)["loss"][0]
+
+
+@on_ranks(2)
+def test_adapters_are_saved_from_any_base_and_float_labels_stay_whole():
+    import peft
+    import transformers
+
+    from zeroshard.transformers import Trainer
+
+    class Regression(torch.nn.Sequential):
+        def forward(self, x, labels):
+            output = super().forward(x)
+            return {"loss": (output - labels).square().mean(), "logits": output}
+
+    data = [{"x": torch.ones(3), "labels": torch.tensor([1.26])}] * 4
+    config = twins.config("auto")
+    with shared_folder() as folder:
+        args = make_trainer(folder, 2, config, bf16=True, eval_strategy="no").args
+        plain = Regression(torch.nn.Linear(3, 1))
+        model = peft.get_peft_model(plain, peft.LoraConfig(target_modules=["0"]))
+        trainer = Trainer(model, args, train_dataset=data, zeroshard_config=config)
+        assert trainer.predict(data).label_ids.flatten().tolist() == pytest.approx([1.26] * 4)
+        trainer.save_model(str(folder / "plain"))
+        assert len(saved(folder / "plain")) == 2
+
+        llama().save_pretrained(folder / "base", is_main_process=twins.rank() == 0)
+        torch.distributed.barrier()
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+        model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+        trainer = Trainer(model, args, train_dataset=dataset(20, 1), zeroshard_config=config)
+        trainer.train()
+        trainer.save_model(str(folder / "added"))
+        opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "added")
+        assert opened.model.layers[0].self_attn.q_proj.lora_B["default"].weight.any()
+
+
+@on_ranks(2)
 def test_contradictions_and_other_engines_are_refused():
     with shared_folder() as folder:
         config = {"gradient_clipping": 2, "optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}

@@ -220,10 +220,14 @@ class Engine(CheckpointCalls, nn.Module):
 
     def destroy(self) -> None:
         """Frees the engine, and leaves a plain model with whole weights. All ranks must call it."""
+        self._destroy({})
+
+    def _destroy(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        """The weights stay in the compute dtype, unless ``dtypes`` has their name."""
         if self._live is None:
             return
         self.wait_for_checkpoint()
-        self._live.weights.give_back()
+        self._live.weights.give_back(dtypes)
         detach(self.module)
         for handle in self._live.hooks:
             handle.remove()

@@ -41,6 +41,10 @@ def _pack(tensor: Tensor) -> _Saved:
     return _Saved(tensor.detach(), tensor._version)
 
 
+# Selective checkpointing refuses to run under a user's hooks, and passes over those with this mark.
+vars(_pack).update(_checkpoint_internal=True, _user_hooks=None)
+
+
 def _unpack(saved: _Saved) -> Tensor:
     tensor, version, slot, geometry = saved
     # Autograd makes this check only for tensors that it saved without hooks.

@@ -166,8 +166,9 @@ class ShardedStore:
         # Before anything is released, and before a gather could hide a lost write.
         self.settle([*self._shown.values(), *slots])
         release, gather = self._core.touch(groups)
-        self._release(release)
-        with labelled("gather"), plain_tensors():
+        # Hidden from dispatch modes, or selective checkpointing would expect it in both passes.
+        with labelled("gather"), torch._C._DisableTorchDispatch(), plain_tensors():
+            self._release(release)
             if gather:
                 self._arriving |= self._executor.fetch(self._buckets(gather))
             for bucket in self._buckets(groups):

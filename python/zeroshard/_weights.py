@@ -176,12 +176,13 @@ class Weights:
             self._core.pin(units, False)
             self.store.release_idle()
 
-    def give_back(self) -> None:
+    def give_back(self, dtypes: Mapping[str, torch.dtype]) -> None:
         """Turns the parameters into plain ones again. Every rank must call it."""
         self.settle()
         self.store.release_all()
         for index, param in enumerate(self.params):
-            value = self.read("destroy", index).to(self._device, param.dtype, copy=True)
+            dtype = dtypes.get(self.names[index], param.dtype)
+            value = self.read("destroy", index).to(self._device, dtype, copy=True)
             if (slot := self.store.slots.pop(index, None)) is not None:
                 slot.restore()
             param.data = value

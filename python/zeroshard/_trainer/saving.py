@@ -2,23 +2,21 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
 from .. import _state_dict
-from .._engine import Engine
+from .engines import TrainerEngine, has_engine
 
 _STATE = transformers.trainer.TRAINER_STATE_NAME
 
 
 class Saving(transformers.Trainer):  # type: ignore[misc]
-    engine: Engine | None
-    # What each weight was before the engine cast it.
-    _dtypes: dict[str, torch.dtype]
+    engine: TrainerEngine | None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """With ``resume_from_checkpoint=True``, it passes over a save that was cut short."""
@@ -28,16 +26,22 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the whole model, or a PEFT model's adapters. Every rank must call it."""
-        if self.engine is None:
+        if not has_engine(self.model):
             super().save_model(output_dir, _internal_call)
             return
-        parts, folder = self.engine._parts, output_dir or self.args.output_dir
+        engine, folder = self._engine_for_reading(), output_dir or self.args.output_dir
         saves, skipped = self.args.should_save, _frozen_base(self.model)
-        state = _state_dict.gather(self.model, parts.weights, saves, skipped, self._dtypes)
+        state = _state_dict.gather(
+            self.model, engine._parts.weights, saves, skipped, engine._dtypes
+        )
         self._save(folder, state_dict=state)
-        if saves and isinstance(self.model, transformers.PreTrainedModel):
+        if (
+            saves
+            and isinstance(self.model, transformers.PreTrainedModel)
+            and not _is_peft(self.model)
+        ):
             # The config was written with the dtype that the model computes in.
-            self.model.config.dtype = next(iter(self._dtypes.values()))
+            self.model.config.dtype = next(iter(engine._dtypes.values()))
             self.model.config.save_pretrained(folder)
         self._meet("save_model")
         if self.args.push_to_hub and not _internal_call:
@@ -82,8 +86,10 @@ def _frozen_base(model: Any) -> set[str]:
     """The weights that saving adapters doesn't need. PEFT may save the embeddings with them."""
     if not _is_peft(model):
         return set()
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    needed = {id(param) for end in ends if end is not None for param in end.parameters()}
+    needed: set[int] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):
+            needed |= set(map(id, getattr(model, getter)().parameters()))
     return {
         name
         for name, param in model.named_parameters(remove_duplicate=False)

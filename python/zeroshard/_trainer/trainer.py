@@ -3,17 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from .. import _config, _optimizer, _schedule
 from .._config import ConfigLike
-from .._distributed import init_distributed
-from .._engine import Engine
-from .._log import logger
-from .._parts import assemble
 from .._tensors import DTYPES
-from . import arguments
+from . import arguments, engines
+from .engines import TrainerEngine, outline
 from .saving import Saving
 
 
@@ -74,33 +71,33 @@ class Trainer(Saving):
         self._created_lr_scheduler: bool = True
         return self.lr_scheduler
 
-    def _shard(self, trains: bool) -> Engine:
-        """The engine of the current model. One that was made for evaluation is kept if it can."""
-        if self.engine is not None and self.engine.module is self.model:
-            if not trains or self.engine.optimizer is self.optimizer:
-                return self.engine
-            self.engine.destroy()
-        self.engine, optimizer = None, None
-        if trains:
-            self.create_optimizer()
-            _optimizer.check_fresh(optimizer := self.optimizer)
-        named = self.model.named_parameters(remove_duplicate=False)
-        self._dtypes = {name: param.dtype for name, param in named}
+    def _engine_for_reading(self) -> TrainerEngine:
+        """Before training, this makes the engine that training will most likely want."""
+        if self.engine is None or not self.engine._owns(self.model):
+            given = self.optimizer
+            trains = self.train_dataset is not None and not isinstance(given, _optimizer.Attached)
+            optimizer, self.optimizer = self.create_optimizer() if trains else None, given
+            self.engine = engines.start(self.model, optimizer, self._config, self.args.device)
+        return self.engine
 
-        init_distributed()
-        group = dist.group.WORLD
-        assert group is not None
-        parts = assemble(self.model, optimizer, self._config, group, None, self.args.device)
-        parts.backward.plain_is_divided = True
-        self.engine = Engine(self.model, optimizer, None, None, group, parts)
-        self.engine._steps_scheduler = False
-        self.engine.set_gradient_accumulation_boundary(True)
-        # Accelerate neither moves nor wraps what carries this mark.
-        self.model._is_accelerate_prepared = True
-        if group.rank() == 0:
-            name = None if self._settings["optimizer"] or not trains else type(optimizer).__name__
-            schedule = None if self._settings["scheduler"] else "the Trainer's"
-            logger.info(parts.core.summary(name, schedule))
+    def _engine_for_training(self) -> TrainerEngine:
+        """Keeps the engine if it has this optimizer, or one like it that has taken no step."""
+        is_new, engine = self.optimizer is None, self.engine
+        self.create_optimizer()
+        if engine is not None and engine._owns(self.model):
+            fixed = ("clip", "precision")
+            is_alike = all(engine._parts.settings[key] == self._settings[key] for key in fixed)
+            is_unused = is_new and engine.global_steps == 0
+            if is_alike and is_unused and outline(engine.optimizer) == outline(self.optimizer):
+                self.optimizer = engine.optimizer
+            if self.optimizer is engine.optimizer:
+                if is_alike:
+                    return engine
+                raise ValueError(
+                    "max_grad_norm or the precision has changed since the model was sharded; to go "
+                    "on with a new optimizer, set trainer.optimizer = None"
+                )
+        self.engine = engines.start(self.model, self.optimizer, self._config, self.args.device)
         return self.engine
 
     def _prepare_for_training(
@@ -109,9 +106,9 @@ class Trainer(Saving):
         self._fill_config(max_steps)
         if self._created_lr_scheduler:
             self.lr_scheduler = None
-        self.create_optimizer()
+        engine = self._engine_for_training()
         self.create_scheduler(max_steps)
-        self._shard(trains=True).lr_scheduler = self.lr_scheduler
+        engine.lr_scheduler = self.lr_scheduler
         self.optimizer._is_accelerate_prepared = True
         self.accelerator.prepare_optimizer(self.optimizer)  # so that it hears of skipped steps
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
@@ -121,9 +118,7 @@ class Trainer(Saving):
         return self.model, train_dataloader
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
-        """Evaluation before training makes the engine that training will use."""
-        if self.engine is None:
-            self._shard(trains=self.train_dataset is not None)
+        self._engine_for_reading()
         return model
 
     def _prepare_input(self, data: Any) -> Any:
@@ -143,11 +138,18 @@ class Trainer(Saving):
             self.engine.step()
         return loss
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """One pass, so that a rank that is done serves those that are still generating."""
-        return self._shard(trains=False)._parts.forward.call(
-            super().prediction_step, *args, **kwargs
+        given, call = (
+            [inputs.get(name) for name in self.label_names],
+            self._engine_for_reading()._parts.forward.call,
         )
+        loss, logits, labels = call(super().prediction_step, model, inputs, *args, **kwargs)
+        # The model got float labels in its own precision, but metrics need them as they were.
+        if labels is not None and any(torch.is_tensor(g) and g.is_floating_point() for g in given):
+            given = send_to_device(given, self.args.device)
+            labels = given[0] if len(given) == 1 else tuple(given)
+        return loss, logits, labels
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """The engine clips, in its step."""
