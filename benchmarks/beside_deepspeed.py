@@ -76,7 +76,9 @@ def time_pytorch_checkpoint(folder: str) -> None:
 
 
 def trace_scaler(library: Any) -> None:
-    """The scale after each of 60 steps, of which a seeded fifth overflow."""
+    """The scale after each of 60 steps, of which some overflow."""
+    if hasattr(library, "get_accelerator"):  # DeepSpeed refuses fp16 where it is slow
+        library.get_accelerator().is_fp16_supported = lambda: True
     fp16 = {"enabled": True, "initial_scale_power": 10, "loss_scale_window": 3}
     config = CONFIG | {"fp16": fp16, "zero_optimization": {"stage": 2}}
     engine = library.initialize(model=torch.nn.Linear(4, 4), config=config)[0]

@@ -75,7 +75,7 @@ def draw(tables: dict[str, dict[str, Result]], path: str) -> None:
     axes[0].set_yticks(range(len(first)), [LABELS[name] for name in first])
     axes[0].invert_yaxis()
     axes[0].set_xlabel("Step, s")
-    axes[1].set_xlabel(f"Peak memory of all ranks, MiB, {next(iter(tables))} allocator")
+    axes[1].set_xlabel(f"Peak MiB, {next(iter(tables))} allocator")
     figure.savefig(path, dpi=90)
 
 
