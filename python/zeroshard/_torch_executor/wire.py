@@ -27,6 +27,7 @@ class Wire:
     def __init__(self, world: World, device: torch.device) -> None:
         self._world, self._device = world, device
         self._group = world.group(device)
+        self._on_gloo = device.type == "cpu"
 
     def empty(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
         shards = 1 if bucket.cut is None else self._world.size
@@ -66,7 +67,7 @@ class Wire:
         if bucket.cut is None or self._world.size == 1 or not joined.numel():
             return self._pending([], joined.copy_(shard))
         # Gloo's own all-gather goes through a second buffer.
-        if bucket.cut != "whole" and not joined.is_cpu:
+        if bucket.cut != "whole" and not self._on_gloo:
             return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
         rows = joined.split(bucket.shard_lens if bucket.cut == "whole" else bucket.shard_len)
         rows[self._world.rank].copy_(shard)
@@ -82,7 +83,7 @@ class Wire:
         if bucket.cut == "whole":
             rows = joined.split(bucket.shard_lens)
             return self._pending(_each_owner(group.reduce, rows), rows[self._world.rank])
-        if joined.is_cpu:  # gloo's own reduce-scatter is an all-reduce of a copy
+        if self._on_gloo:  # gloo's own reduce-scatter is an all-reduce of a copy
             parts = torch.empty_like(joined)
             arrive = self._pending(
                 [dist.all_to_all_single(parts, joined, group=group, async_op=True)], parts
