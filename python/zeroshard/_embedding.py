@@ -42,10 +42,8 @@ class _Lookup(torch.autograd.Function):
         # A view could not be changed in place afterwards.
         rows = torch.nn.functional.embedding(ids, weight, padding_idx).detach()
         ctx.save_for_backward(ids)
-        ctx.count, ctx.padding = (
-            len(weight),
-            -1 if padding_idx is None else padding_idx % len(weight),
-        )
+        ctx.count = len(weight)
+        ctx.padding = -1 if padding_idx is None else padding_idx % ctx.count
         return rows
 
     @staticmethod

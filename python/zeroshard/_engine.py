@@ -141,7 +141,7 @@ class Engine(CheckpointCalls, nn.Module):
                 parts.foreign.agree_on_rates(parts.world, joined)
                 parts.foreign.step(*update)
             parts.executor.update(*update)
-            parts.world.switch("update")
+            parts.world.switch("update")  # it already is; this waits for a GPU that is timed
         with labelled("publish"):
             self._grad_norm, self.skip_reason = run(core.finish_step())
         parts.weights.changed(update[0])
@@ -177,10 +177,8 @@ class Engine(CheckpointCalls, nn.Module):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
-        named, keep = (
-            dict(self.module.named_parameters(remove_duplicate=False)),
-            self.global_rank == 0,
-        )
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        keep = self.global_rank == 0
         frozen = {n for n, p in named.items() if exclude_frozen_parameters and not p.requires_grad}
         dtypes = {name: param.dtype for name, param in named.items()}
         state = _state_dict.gather(self.module, self._parts.weights, keep, frozen, dtypes)

@@ -140,10 +140,8 @@ class Trainer(Saving):
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """One pass, so that a rank that is done serves those that are still generating."""
-        given, call = (
-            [inputs.get(name) for name in self.label_names],
-            self._engine_for_reading()._parts.forward.call,
-        )
+        given = [inputs.get(name) for name in self.label_names]
+        call = self._engine_for_reading()._parts.forward.call
         loss, logits, labels = call(super().prediction_step, model, inputs, *args, **kwargs)
         # The model got float labels in its own precision, but metrics need them as they were.
         if labels is not None and any(torch.is_tensor(g) and g.is_floating_point() for g in given):
