@@ -59,11 +59,6 @@ def on_ranks(size=None):
         @functools.wraps(body)
         def test(**arguments):
             count = size or arguments["ranks"]
-            if os.environ.get("ZEROSHARD_TEST_DEVICE") == "cuda":
-                import torch
-
-                if count > torch.cuda.device_count():
-                    pytest.skip(f"needs {count} GPUs")
             if count not in _pools:
                 _pools[count] = Pool(count)
             if failures := _pools[count].run(body.__module__, body.__name__, arguments):
@@ -79,12 +74,20 @@ def on_ranks(size=None):
     return decorate
 
 
+def share_gpus(gpus):
+    """NCCL lets ranks share a GPU only if it takes them for different machines."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if 0 < gpus < size:
+        os.environ.update(LOCAL_RANK=str(rank % gpus), NCCL_HOSTID=f"rank{rank}")
+
+
 def serve(address):
     pytest_side = Client(address)
     import torch
 
     import zeroshard
 
+    share_gpus(torch.cuda.device_count())
     zeroshard.init_distributed()
     torch.backends.cudnn.allow_tf32 = False
     while True:

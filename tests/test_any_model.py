@@ -219,7 +219,7 @@ def test_any_order_of_passes_gives_the_plain_gradient(transport):
 
 def gathered(engine):
     """The units that have gathered weights."""
-    return {slot.group for slot in engine._parts.weights.store._shown.values()}
+    return {handle.gather for handle in engine._parts.weights.sharded.exposed.values()}
 
 
 @on_ranks(2)
@@ -241,9 +241,9 @@ def test_the_graph_keeps_no_gathered_weights_alive(transport):
     copies, peak = [], [0]
 
     def look(*_):
-        shown = engine._parts.weights.store._shown.values()
+        shown = engine._parts.weights.sharded.exposed.values()
         copies.extend(
-            StorageWeakRef(s.gathered.untyped_storage()) for s in shown if s.watch.dim() > 1
+            StorageWeakRef(s.gathered.untyped_storage()) for s in shown if s.versioned.dim() > 1
         )
         peak[0] = max(peak[0], len({copy.cdata for copy in copies if not copy.expired()}))
 

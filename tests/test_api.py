@@ -93,7 +93,8 @@ def test_getters_follow_the_config_and_the_window(transport):
     engine = zeroshard.initialize(model=model, config_params=settings)[0]
     assert (engine.module, engine.note, engine.config) == (model, "mine", settings)
     assert engine.device == model[0].weight.device
-    assert (engine.global_rank, engine.local_rank, engine.world_size) == (rank(), rank(), 2)
+    local_rank = rank() % (torch.cuda.device_count() or 2)  # ranks may share a GPU
+    assert (engine.global_rank, engine.local_rank, engine.world_size) == (rank(), local_rank, 2)
     assert (engine.train_batch_size(), engine.gradient_accumulation_steps()) == (12, 3)
     assert (engine.train_micro_batch_size_per_gpu(), engine.zero_optimization_stage()) == (2, 2)
     boundaries = []

@@ -135,7 +135,7 @@ def test_divergence_does_not_make_memory_grow_with_depth(transport):
         alive, most = [], [0]
 
         def look(grad):
-            shown = engine._parts.weights.store._shown.values()
+            shown = engine._parts.weights.sharded.exposed.values()
             alive.extend(
                 StorageWeakRef(t.untyped_storage()) for t in [grad, *(s.gathered for s in shown)]
             )

@@ -7,7 +7,7 @@ from torch import nn
 from twins import BF16, SGD, assert_same_bits, build, config, noise, pair, step, tokens, train_both
 
 import zeroshard
-from zeroshard._embedding import LARGE_BYTES
+from zeroshard._cpu.embedding import LARGE_BYTES
 
 WIDTH = 64
 ROWS = LARGE_BYTES // 2 // WIDTH

@@ -30,7 +30,7 @@ from twins import (
 )
 
 from zeroshard import fp8
-from zeroshard._fp8 import cast as casts
+from zeroshard._executors import casts
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

@@ -14,8 +14,6 @@ from twins import ADAMW, BF16, assert_same_bits, build, config, mlp, mlp_loss, r
 
 import zeroshard
 
-TRANSPORTS = ["shm", "torch"]
-
 
 def offloaded(transport, stage, devices, folder, **keys):
     sections = zip(("offload_optimizer", "offload_param"), devices, strict=True)
@@ -34,7 +32,6 @@ def trained(engine, steps=range(3)):
 
 
 @pytest.mark.parametrize("keys", [{}, {"bf16": BF16, "layout": "whole"}], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @on_ranks(2)
 def test_nvme_gives_the_bits_of_cpu_offload(transport, keys, tmp_path):
     keys = keys | {"gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
@@ -47,7 +44,6 @@ def test_nvme_gives_the_bits_of_cpu_offload(transport, keys, tmp_path):
             assert engine.memory_report()["disk"] > 0 and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @on_ranks(2)
 def test_a_run_on_nvme_resumes(transport, tmp_path):
     keys = {"bf16": BF16, "gradient_accumulation_steps": 2}
@@ -58,7 +54,6 @@ def test_a_run_on_nvme_resumes(transport, tmp_path):
     assert_same_bits(trained(second, range(2, 4)), trained(first, range(2, 4)))
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @on_ranks(2)
 def test_fp8_weights_are_gathered_from_files(transport, tmp_path):
     def run(device):
@@ -98,7 +93,6 @@ def test_the_summary_says_what_offload_does(tmp_path):
     assert "optimizer on cpu (because the parameters are offloaded), parameters on cpu" in text
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @on_ranks(2)
 def test_a_budget_below_the_plan_is_refused_and_leaves_the_model_alone(transport):
     model, want = build(lambda: mlp(100, 100, 100, 100)), build(lambda: mlp(100, 100, 100, 100))
@@ -108,7 +102,6 @@ def test_a_budget_below_the_plan_is_refused_and_leaves_the_model_alone(transport
     assert_same_bits(model.state_dict(), want.state_dict())
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @on_ranks(2)
 def test_the_report_agrees_with_the_plan(transport, tmp_path):
     from safetensors.torch import save_file

@@ -155,7 +155,7 @@ def test_products_run_in_fp32_where_the_processor_has_no_16_bit_ones(precision):
             lambda engine, loss: engine.backward(loss),
             lambda _, loss: loss.backward(),
         ):
-            with mock.patch("zeroshard._cpu16.has_native_matmul", return_value=False):
+            with mock.patch("zeroshard._cpu.matmul.has_native_matmul", return_value=False):
                 engine, twin = pair(make, config("shm", **precision))
             with Products() as seen:
                 backward(engine, loss_of(engine, 0))

@@ -9,9 +9,9 @@ if _TYPE_CHECKING:
 
     from . import fp8, ops, zero
     from . import transformers as transformers
-    from ._distributed import init_distributed
-    from ._engine import Engine
-    from ._initialize import add_config_arguments, initialize
+    from ._engine.engine import Engine
+    from ._engine.initialize import add_config_arguments, initialize
+    from ._ranks.distributed import init_distributed
 
 __all__ = [
     "Engine",
@@ -25,18 +25,18 @@ __all__ = [
 ]
 
 # Names load on first use, so that the command line starts without importing PyTorch.
-_HOMES = {
-    "Engine": "_engine",
-    "add_config_arguments": "_initialize",
-    "init_distributed": "_distributed",
-    "initialize": "_initialize",
+_MODULES = {
+    "Engine": "_engine.engine",
+    "add_config_arguments": "_engine.initialize",
+    "init_distributed": "_ranks.distributed",
+    "initialize": "_engine.initialize",
 }
 
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+        if name in _MODULES:
+            return getattr(_import_module(f".{_MODULES[name]}", __name__), name)
         if name == "comm":  # scripts use the calls that DeepSpeed's shares with it
             return _import_module("torch.distributed")
         if name in __all__ or name == "transformers":  # not in `__all__`, since it is optional

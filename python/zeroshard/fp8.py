@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from ._fp8.linear import Linear, autocast, convertible
-from ._weights import Weights
+from ._params.weights import Weights
 
 __all__ = ["Linear", "autocast", "convert"]
 

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import _config, _core
-from ._config import ConfigLike
-from ._construction import Construction, Slot, slot_of
-from ._distributed import init_distributed
-from ._weights import Weights
-from ._world import World
+from ._bridge.config import ConfigLike, read_config
+from ._params.construction import Construction, NewHandle, new_handle
+from ._params.weights import Weights
+from ._ranks.distributed import init_distributed
 
 __all__ = ["GatheredParameters", "Init", "register_external_parameter"]
 
@@ -62,10 +60,8 @@ class Init(ContextDecorator):
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype!r}; only fp32, bf16 and fp16 can train")
         given = config_dict_or_path if config_dict_or_path is not None else config
-        settings = _config.settings(_config.read(given if given is not None else {}))
-        offload = settings["offload_param"]
-        folder = offload["nvme"]["path"] if "nvme" in offload else None
-        if str(remote_device) == "nvme" and folder is None:
+        settings = read_config(given if given is not None else {}).settings()
+        if str(remote_device) == "nvme" and "nvme" not in settings["offload_param"]:
             raise ValueError(
                 'remote_device is "nvme", which needs a folder; pass a config with stage 3 and '
                 'zero_optimization.offload_param.device "nvme"'
@@ -73,9 +69,7 @@ class Init(ContextDecorator):
         init_distributed()
         group = data_parallel_group or dist.group.WORLD
         assert group is not None
-        world = World.join(group, "auto", settings["timeout"], {"call": "zero.Init"})
-        small = settings["param_persistence_threshold"]
-        self._construction = Construction(world, small, dtype, _disk(world, folder))
+        self._construction = Construction(group, settings, dtype)
         for name, param in module.named_parameters() if module is not None else ():
             self._adopt(param, name)
 
@@ -95,18 +89,6 @@ class Init(ContextDecorator):
     def _adopt(self, param: nn.Parameter, name: str) -> None:
         if self._construction is not None and id(param) not in Weights.owners:
             self._construction.adopt(param, name)
-
-
-def _disk(world: World, folder: str | None) -> _core.Disk | None:
-    """A file in ``folder``, if there is one. It fails on every rank or on none."""
-    disk, problem = None, ""
-    try:
-        disk = None if folder is None else _core.Disk(folder)
-    except OSError as error:
-        problem = f"rank {world.rank} {error}"
-    if problem := next(filter(None, world.share("zero.Init", problem)), ""):
-        raise OSError(problem)
-    return disk
 
 
 class GatheredParameters(ExitStack):
@@ -130,14 +112,14 @@ class GatheredParameters(ExitStack):
 
     def __enter__(self) -> Any:
         by_owner: dict[Weights, dict[int, None]] = defaultdict(dict)
-        new: dict[Construction, list[Slot]] = defaultdict(list)
+        new: dict[Construction, list[NewHandle]] = defaultdict(list)
         for param in self._params:
             if (owner := Weights.owners.get(id(param))) is not None:
                 by_owner[owner][owner.index_of[id(param)]] = None
-            elif (slot := slot_of(param)) is not None:
-                new[slot.store].append(slot)
-        for construction, slots in new.items():
-            self.enter_context(construction.gathered(slots, self._modifier_rank))
+            elif (handle := new_handle(param)) is not None:
+                new[handle.owner].append(handle)
+        for construction, handles in new.items():
+            self.enter_context(construction.gathered(handles, self._modifier_rank))
         for owner, indices in by_owner.items():
             self.enter_context(owner.gathered(list(indices), self._modifier_rank))
         return self

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use burn::tensor::{Gradients, Tensor};
-use zeroshard::frontend::{Floats, Gradient, lock};
+use zeroshard::frontend::{Floats, FutureExt, Gradient, lock};
 use zeroshard::{Error, Result};
 
 use crate::block::{Edge, Node, Tape, captured_tensor, draw_seed};
@@ -74,9 +74,9 @@ impl Tape {
         let mut grads = (graph.output * grad.autodiff()).sum().backward();
         graph.inputs.iter().for_each(|input| input.pass_back(&mut grads));
         pending.add(&graph.leaves, &mut grads);
-        let stray = self.leaves.iter().any(|leaf| leaf.tensor.take_grad(&mut grads).is_some())
+        let captured = self.leaves.iter().any(|leaf| leaf.tensor.take_grad(&mut grads).is_some())
             || self.exits.iter().any(|exit| exit.tensor.take_grad(&mut grads).is_some());
-        if stray { Err(captured_tensor()) } else { Ok(()) }
+        if captured { Err(captured_tensor()) } else { Ok(()) }
     }
 }
 
@@ -115,8 +115,8 @@ impl Pending {
         let complete: Vec<_> = complete.collect();
         let gradients = complete.iter().map(|(param, dtype, data)| Gradient {
             param: *param,
-            values: Some(Floats::new(*dtype, data.as_bytes())),
+            values: Floats::new(*dtype, data.as_bytes()),
         });
-        lock(&shared.core).reduce(&gradients.collect::<Vec<_>>())
+        lock(&shared.core).reduce(&gradients.collect::<Vec<_>>()).block_on()
     }
 }

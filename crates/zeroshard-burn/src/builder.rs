@@ -7,7 +7,7 @@ use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor, TensorData};
 use zeroshard::checkpoint::{Meter, Progress};
 use zeroshard::config::Choice;
-use zeroshard::frontend::{self, Hyper, Hypers, Model, lock};
+use zeroshard::frontend::{self, FutureExt, Hyper, Model, Updater, lock};
 use zeroshard::{Config, Error, Result, World};
 
 use crate::engine::Engine;
@@ -116,9 +116,13 @@ impl<'a, M: Module> Builder<'a, M> {
         }
 
         let all: Vec<usize> = (0..params.len()).collect();
-        let spec = Model { params, hypers: Hypers::Scheduled(hypers), views: false };
-        let shared =
-            Shared::new(frontend::Engine::new(world, self.config, spec)?, indices, devices);
+        let updaters = hypers.into_iter().map(Updater::Kernel).collect();
+        let spec = Model { params, updaters, scheduled: true, views: false };
+        let shared = Shared::new(
+            frontend::Engine::new(world, self.config, spec).block_on()?,
+            indices,
+            devices,
+        );
         let bytes = shared.layout.params.iter().map(|param| 4 * param.numel()).sum();
         let meter = Progress::default().start("sharding the model".into(), world.rank(), bytes);
         let mut adopt =
@@ -126,7 +130,7 @@ impl<'a, M: Module> Builder<'a, M> {
         let template = map(self.model, &mut adopt);
         drop(adopt.meter);
         adopt.result?;
-        lock(&shared.core).publish(CALL, &all)?;
+        lock(&shared.core).publish(CALL, &all).block_on()?;
         shared.refresh()?;
         Ok(Engine::from_parts(Arc::new(shared), template, entries))
     }
@@ -183,7 +187,7 @@ impl Adopt<'_> {
                     .then(|| format!("{name} was declared as {declared:?} but made as {shape:?}")),
             }
         });
-        core.meet(CALL, problem)?;
+        core.meet(CALL, problem).block_on()?;
         self.meter.add(4 * self.shared.layout.params[index].numel());
         let data = value.map(|value| value.cast(DType::F32).into_data());
         core.broadcast(
@@ -191,13 +195,14 @@ impl Adopt<'_> {
             index,
             data.as_ref().and_then(|data| data.as_slice().ok()).unwrap_or_default(),
         )
+        .block_on()
     }
 
     fn buffer<const D: usize>(&self, value: Tensor<D>) -> Result<Tensor<D>> {
         let core = lock(&self.shared.core);
         let (device, dtype) = (value.device(), burn_dtype(core.settings().precision));
         let data = value.cast(dtype).into_data();
-        let bytes = core.broadcast_bytes(CALL, data.as_bytes())?;
+        let bytes = core.broadcast_bytes(CALL, data.as_bytes()).block_on()?;
         let data = TensorData::try_from_bytes_vec(bytes, data.shape().clone(), dtype);
         let data = data.map_err(|_| {
             Error::Ranks("running state differs in shape from rank 0's; build one model".into())

@@ -7,7 +7,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, TensorData};
 use serde_json::Value;
 use zeroshard::checkpoint::{Expected, Extras, Key, Tensor, TensorType};
-use zeroshard::frontend::{Dtype, lock};
+use zeroshard::frontend::{Dtype, FutureExt, lock};
 use zeroshard::{Error, LoadOptions, Result, SaveOptions};
 
 use crate::block::draw_seed;
@@ -82,7 +82,7 @@ impl<M: Module> Engine<M> {
             files: files.iter().map(|(name, bytes)| (name.clone(), bytes.into())).collect(),
             ..self.module_extras()
         };
-        lock(&self.shared.core).save_checkpoint(folder, options, &extras)
+        lock(&self.shared.core).save_checkpoint(folder, options, &extras).block_on()
     }
 
     /// Waits for a save in the [background](SaveOptions::async_save), and returns its outcome. Every
@@ -90,7 +90,7 @@ impl<M: Module> Engine<M> {
     ///
     /// The next save or load waits too. So does dropping the engine, but that can only log a failure.
     pub fn wait_for_checkpoint(&mut self) -> Result<()> {
-        lock(&self.shared.core).wait_for_checkpoint()
+        lock(&self.shared.core).wait_for_checkpoint().block_on()
     }
 
     /// Loads a checkpoint from `folder`, whatever world size, stage, layout or precision saved it.
@@ -106,7 +106,9 @@ impl<M: Module> Engine<M> {
         let buffer = |entry: &Entry| (entry.name.clone(), (TensorType::F32, entry.shape.clone()));
         let expected = Expected { buffers: self.buffers().map(buffer).collect(), optimizer: None };
         let mut core = lock(&self.shared.core);
-        let Some(mut loaded) = core.load_checkpoint(folder.as_ref(), options, &expected)? else {
+        let Some(mut loaded) =
+            core.load_checkpoint(folder.as_ref(), options, &expected).block_on()?
+        else {
             return Ok(None);
         };
         let dtype = burn_dtype(core.settings().precision);
@@ -146,7 +148,7 @@ impl<M: Module> Engine<M> {
                 ))
             })?;
         let extras = self.module_extras();
-        lock(&self.shared.core).save_model(folder.as_ref(), dtype, &extras).map(drop)
+        lock(&self.shared.core).save_model(folder.as_ref(), dtype, &extras).block_on().map(drop)
     }
 
     fn buffers(&self) -> impl Iterator<Item = &Entry> {

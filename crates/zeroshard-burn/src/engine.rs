@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor};
 use zeroshard::frontend::fp8::OPERANDS;
-use zeroshard::frontend::{Activity, Weight, lock};
+use zeroshard::frontend::{Event, FutureExt, Weight, lock};
 use zeroshard::{Config, Error, MemoryReport, Result, StepReport, World};
 
 use crate::block::{Pass, Tape};
@@ -67,12 +67,12 @@ impl<M: Module> Engine<M> {
         training: bool,
         run: impl FnOnce(&M, &Pass) -> T,
     ) -> Result<(T, Tape)> {
-        lock(&self.shared.core).world().clock().switch(Activity::Forward);
+        lock(&self.shared.core).handle(Event::BeginForward).block_on()?;
         let (model, scope) = Scope::open(&self.shared, template, training);
         let pass = Pass::new(&self.shared, training);
         let output = scope.enter(|| run(&model, &pass));
         self.shared.check()?;
-        lock(&self.shared.core).leave_forward()?;
+        lock(&self.shared.core).handle(Event::EndForward { keep: false }).block_on()?;
         Ok((output, Tape { leaves: scope.take_leaves(), ..pass.into_tape() }))
     }
 
@@ -100,16 +100,16 @@ impl<M: Module> Engine<M> {
             ));
         }
         let loss = loss.cast(DType::F32);
-        let mut core = lock(&self.shared.core);
+        let core = lock(&self.shared.core);
         let scale = core.loss_scale();
-        core.begin_backward(weight, scale)?;
+        core.begin_backward(weight, scale).block_on()?;
         core.note_loss(loss.clone().into_scalar(), weight);
         drop(core);
         // A loss that reads only frozen weights adds nothing, but the other ranks' may.
         if loss.is_tracked() {
             self.tape.backward(&self.shared, loss * scale)?;
         }
-        lock(&self.shared.core).end_backward()
+        lock(&self.shared.core).handle(Event::EndBackward).block_on()
     }
 
     /// Ends a micro-batch. At the end of an accumulation window it updates the weights, on all ranks
@@ -129,12 +129,12 @@ impl<M: Module> Engine<M> {
     fn advance(&mut self, joined: bool) -> Result<Option<StepReport>> {
         self.tape = Tape::default();
         let mut core = lock(&self.shared.core);
-        if core.hypers().is_empty() {
+        if core.updaters().is_empty() {
             return Err(Error::Usage(
                 "there is no optimizer to step; add an `optimizer` section to the config".into(),
             ));
         }
-        let report = core.step(joined)?;
+        let report = core.step(joined).block_on()?;
         drop(core);
         if report.as_ref().is_some_and(|report| report.skipped.is_none()) {
             self.shared.refresh()?;

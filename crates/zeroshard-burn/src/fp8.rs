@@ -120,10 +120,10 @@ impl Cast {
 fn cast_weight(scope: &Scope, param: usize, record: bool) -> Cast {
     let shared = &scope.shared;
     let shape = [0, 1].map(|axis| shared.layout.params[param].shape[axis]);
-    if !shared.layout.bucket_of(param).fp8 {
+    if shared.layout.bucket_of(param).fp8_gather.is_none() {
         return Cast::of(shared, param, Operand::Weight, scope.flat(param).reshape(shape), record);
     }
-    let (bytes, mut scales) = (scope.narrow(param), lock(&shared.fp8));
+    let (bytes, mut scales) = (scope.in_fp8(param), lock(&shared.fp8));
     let (scale, amax) = scales.sharded_weight(param);
     if record {
         scales.observe(param, Operand::Weight, amax);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::{DType, Tensor, TensorData};
 use zeroshard::Result;
-use zeroshard::frontend::{Dtype, Floats, Slot, fit, lock};
+use zeroshard::frontend::{Dtype, Floats, FutureExt, MASTER, fit, lock};
 
 use crate::engine::Engine;
 use crate::survey::{Each, map};
@@ -36,7 +36,7 @@ impl<M: Module> Engine<M> {
         let entries = self.entries.iter().map(|entry| {
             let data = match self.shared.indices.get(&entry.id) {
                 Some(&param) => TensorData::new(
-                    core.read("state_dict", param, Slot::Weight)?,
+                    core.read("state_dict", param, MASTER).block_on()?,
                     entry.shape.clone(),
                 ),
                 None => own.0[&entry.id].clone().convert_dtype(DType::F32),
@@ -57,7 +57,7 @@ impl<M: Module> Engine<M> {
         let shape = |data: &TensorData| data.dtype().is_float().then(|| data.shape().to_vec());
         let outlines: Vec<_> =
             state.iter().map(|(name, data)| (name.clone(), shape(data))).collect();
-        core.meet(CALL, fit(&own.collect::<Vec<_>>(), &outlines, true).problem)?;
+        core.meet(CALL, fit(&own.collect::<Vec<_>>(), &outlines, true).problem).block_on()?;
         let mut buffers = Swap(HashMap::new());
         for entry in &self.entries {
             let data = given[entry.name.as_str()].clone();
@@ -65,9 +65,10 @@ impl<M: Module> Engine<M> {
                 Some(&param) => {
                     core.write(
                         param,
-                        Slot::Weight,
+                        MASTER,
                         Floats::new(Dtype::F32, data.convert_dtype(DType::F32).as_bytes()),
-                    )?;
+                    )
+                    .block_on()?;
                 }
                 None => {
                     let dtype = crate::weights::burn_dtype(core.settings().precision);
@@ -75,7 +76,7 @@ impl<M: Module> Engine<M> {
                 }
             }
         }
-        core.publish(CALL, &Vec::from_iter(0..self.shared.layout.params.len()))?;
+        core.publish(CALL, &Vec::from_iter(0..self.shared.layout.params.len())).block_on()?;
         drop(core);
         // `valid` folds in the updates that running state still has pending.
         self.template.valid();
@@ -103,7 +104,7 @@ impl<M: Module> Engine<M> {
         let core = lock(&self.shared.core);
         let mut state = BTreeMap::new();
         for (index, param) in self.shared.layout.params.iter().enumerate() {
-            state.insert(param.name.clone(), core.local_state(index)?);
+            state.insert(param.name.clone(), core.local_state(index).block_on()?);
         }
         state.retain(|_, pieces| !pieces.is_empty());
         Ok(state)

@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use burn::module::{Module, Param, ParamId};
 use burn::tensor::{AllocationProperty, Bytes, DType, Device, Gradients, Tensor, TensorData};
 use zeroshard::frontend::fp8::Scales;
-use zeroshard::frontend::{self, Dtype, Layout, lock};
+use zeroshard::frontend::{self, Dtype, FutureExt, Layout, lock};
 use zeroshard::{Error, Result};
 
 use crate::survey::{Each, map, stand_in};
@@ -61,19 +61,14 @@ impl Shared {
     pub fn refresh(&self) -> Result<()> {
         let mut kept = lock(&self.kept);
         kept.clear();
-        let buckets = &self.layout.buckets;
-        self.gather(
-            &(0..buckets.len()).filter(|&bucket| buckets[bucket].kept).collect::<Vec<_>>(),
-            &mut kept,
-        )
+        let buckets = self.layout.buckets.iter().filter(|bucket| bucket.kept);
+        let gathers = BTreeSet::from_iter(buckets.map(|bucket| bucket.gather));
+        gathers.into_iter().try_for_each(|gather| self.gather(gather, &mut kept))
     }
 
     /// On the CPU the tensors are views of the gathered buffer, which Burn copies before a write.
-    fn gather(&self, buckets: &[usize], cache: &mut Cache) -> Result<()> {
-        if buckets.is_empty() {
-            return Ok(());
-        }
-        for (bucket, lease) in lock(&self.core).gather(buckets)? {
+    fn gather(&self, gather: usize, cache: &mut Cache) -> Result<()> {
+        for (bucket, lease) in lock(&self.core).gather(gather).block_on()? {
             let (bucket, buffer) = (&self.layout.buckets[bucket], bytes::Bytes::from_owner(lease));
             let (size, dtype) = (bucket.dtype.size(), burn_dtype(bucket.dtype));
             for &param in &bucket.params {
@@ -126,7 +121,7 @@ pub(crate) struct Scope {
     tracked: bool,
     gathered: Mutex<Cache>,
     /// The buckets that were gathered in FP8.
-    narrow: Mutex<HashMap<usize, bytes::Bytes>>,
+    in_fp8: Mutex<HashMap<usize, bytes::Bytes>>,
     leaves: Mutex<Vec<Leaf>>,
     /// The parameters that were read, trained or not.
     read: Mutex<Vec<usize>>,
@@ -156,9 +151,9 @@ impl Scope {
 
     /// Returns `module` with lazy parameters that read the engine's weights.
     pub fn open<M: Module>(shared: &Arc<Shared>, module: M, tracked: bool) -> (M, Arc<Self>) {
-        let (gathered, narrow, leaves, read) = Default::default();
+        let (gathered, in_fp8, leaves, read) = Default::default();
         let scope =
-            Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, narrow, leaves, read });
+            Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, in_fp8, leaves, read });
         (map(module, &mut Lazy { scope: &scope, made: HashMap::new() }), scope)
     }
 
@@ -177,7 +172,7 @@ impl Scope {
         }
         let (shared, mut gathered) = (&self.shared, lock(&self.gathered));
         if !gathered.contains_key(&param)
-            && let Err(error) = shared.gather(&[shared.layout.places[param].bucket], &mut gathered)
+            && let Err(error) = shared.gather(shared.layout.bucket_of(param).gather, &mut gathered)
         {
             shared.fail(error);
             let spec = &shared.layout.params[param];
@@ -187,20 +182,18 @@ impl Scope {
     }
 
     /// [`flat`](Self::flat) for a sharded weight in FP8.
-    pub fn narrow(&self, param: usize) -> bytes::Bytes {
-        let (layout, mut narrow) = (&self.shared.layout, lock(&self.narrow));
-        let place = layout.places[param];
-        let bucket = narrow.entry(place.bucket).or_insert_with(|| {
-            let leases = lock(&self.shared.core).gather(&[layout.as_fp8(place.bucket)]);
-            match leases
-                .map_err(|error| self.shared.fail(error))
-                .ok()
-                .and_then(|mut leases| leases.pop())
-            {
-                Some((_, lease)) => bytes::Bytes::from_owner(lease),
-                None => vec![0; layout.bucket_of(param).gathered_len].into(),
-            }
-        });
+    pub fn in_fp8(&self, param: usize) -> bytes::Bytes {
+        let (layout, mut buckets) = (&self.shared.layout, lock(&self.in_fp8));
+        let (place, spec) = (layout.places[param], layout.bucket_of(param));
+        if let Some(gather) = spec.fp8_gather.filter(|_| !buckets.contains_key(&place.bucket)) {
+            let leases = lock(&self.shared.core).gather(gather).block_on();
+            let leases = leases.map_err(|error| self.shared.fail(error)).unwrap_or_default();
+            buckets.extend(
+                leases.into_iter().map(|(at, lease)| (at, bytes::Bytes::from_owner(lease))),
+            );
+        }
+        let bucket =
+            buckets.entry(place.bucket).or_insert_with(|| vec![0; spec.gathered_len].into());
         bucket.slice(place.offset..place.offset + layout.params[param].numel())
     }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Error, Result};
 
@@ -19,18 +20,32 @@ pub struct DiskFile {
     pub(crate) file: File,
     folder: PathBuf,
     traffic: AtomicUsize,
+    len: Mutex<usize>,
 }
 
 impl DiskFile {
-    /// Makes a file of `len` bytes in `folder`, and takes the disk space for the `reserved` ones.
-    pub fn create(folder: &Path, len: usize, reserved: &[Range<usize>]) -> Result<Self> {
+    /// Makes an empty file in `folder`.
+    pub fn create(folder: &Path) -> Result<Self> {
         let file = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         let file = file.map_err(|error| failure("create a file", folder, error))?;
-        let disk = Self { file, folder: folder.to_owned(), traffic: AtomicUsize::new(0) };
-        let needed: usize = reserved.iter().map(Range::len).sum();
-        let action = format!("reserve {needed} bytes");
-        disk.reserve(len, needed, reserved).map_err(|error| failure(&action, folder, error))?;
-        Ok(disk)
+        Ok(Self { file, folder: folder.to_owned(), traffic: 0.into(), len: 0.into() })
+    }
+
+    /// Adds `len` bytes, takes the disk space for the `reserved` ones of them, and returns where
+    /// they are.
+    pub fn append(&self, len: usize, reserved: &[Range<usize>]) -> Result<Range<usize>> {
+        let mut end = self.len.lock().unwrap_or_else(PoisonError::into_inner);
+        let (start, needed) = (*end, reserved.iter().map(Range::len).sum());
+        let ranges: Vec<_> = reserved.iter().map(|r| start + r.start..start + r.end).collect();
+        self.reserve(start + len, needed, &ranges)
+            .map_err(|error| failure(&format!("reserve {needed} bytes"), &self.folder, error))?;
+        *end = start + len;
+        Ok(start..*end)
+    }
+
+    /// Gives the disk space of `bytes` back, where the file system can.
+    pub fn discard(&self, bytes: &Range<usize>) {
+        os::punch_hole(&self.file, bytes);
     }
 
     fn reserve(&self, len: usize, needed: usize, ranges: &[Range<usize>]) -> io::Result<()> {
@@ -53,7 +68,7 @@ impl DiskFile {
 
     /// Another rank's file in the same folder.
     pub(crate) fn sibling(&self, file: File) -> Self {
-        Self { file, folder: self.folder.clone(), traffic: AtomicUsize::new(0) }
+        Self { file, folder: self.folder.clone(), traffic: 0.into(), len: 0.into() }
     }
 
     /// Fills `bytes` from byte `start` on.
@@ -112,6 +127,11 @@ mod os {
         }
     }
 
+    pub fn punch_hole(file: &File, range: &Range<usize>) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(file, flags, range.start as u64, range.len() as u64);
+    }
+
     /// Waits for the writes that the last sweep started, drops all clean pages, and starts writing
     /// the others.
     pub fn sweep(file: &File) -> io::Result<()> {
@@ -138,6 +158,8 @@ mod os {
     pub fn allocate(_: &File, _: &Range<usize>) -> io::Result<()> {
         Ok(())
     }
+
+    pub fn punch_hole(_: &File, _: &Range<usize>) {}
 
     /// Clean pages are the system's to reclaim.
     pub fn sweep(file: &File) -> io::Result<()> {

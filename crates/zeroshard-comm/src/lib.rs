@@ -4,6 +4,7 @@
 
 mod disk;
 mod error;
+mod exchange;
 mod job;
 pub mod launch;
 mod memory;
@@ -14,6 +15,7 @@ mod transport;
 
 pub use disk::DiskFile;
 pub use error::{Error, Result, name_ranks};
+pub use exchange::Exchange;
 pub use job::{Job, Key, MAX_RANKS, connect_from_env};
 pub use memory::{Alias, Memory, PeerMemory};
 pub use shm::Shm;

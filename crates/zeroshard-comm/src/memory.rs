@@ -76,9 +76,8 @@ impl Alias {
     }
 }
 
-/// Another rank's shared [`Memory`], mapped read-only.
-///
-/// The ranks must separate its owner's writes from reads of the same bytes by a collective.
+/// Another rank's shared [`Memory`], mapped read-only. Its owner may be writing to it, so no safe
+/// function gives a reference into it.
 #[derive(Debug)]
 pub struct PeerMemory(MmapRaw);
 
@@ -87,11 +86,28 @@ impl PeerMemory {
         options(range).map_raw_read_only(file).doing("map shared memory").map(Self)
     }
 
-    /// The contents.
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the mapping lives as long as `self`, and by the type's rule nobody writes the
-        // bytes that are being read.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    /// Fills `target` from byte `start` on. The copy is a mixture of old and new bytes unless a
+    /// collective separates it from the owner's writes.
+    pub fn read(&self, start: usize, target: &mut [u8]) {
+        let source = self.address(&(start..start + target.len()));
+        // SAFETY: the range is mapped, and read-only, so `target` is not in it. No reference to it
+        // is made, and every value is a valid byte.
+        unsafe { std::ptr::copy_nonoverlapping(source, target.as_mut_ptr(), target.len()) }
+    }
+
+    /// The bytes in `range`, in place.
+    ///
+    /// # Safety
+    ///
+    /// The owner must not write to them while the result lives.
+    pub(crate) unsafe fn bytes(&self, range: &Range<usize>) -> &[u8] {
+        // SAFETY: the range is mapped as long as `self` lives, and the caller promises the rest.
+        unsafe { std::slice::from_raw_parts(self.address(range), range.len()) }
+    }
+
+    fn address(&self, range: &Range<usize>) -> *const u8 {
+        assert!(range.start <= range.end && range.end <= self.0.len(), "{range:?} is not mapped");
+        self.0.as_ptr().wrapping_add(range.start)
     }
 }
 

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use crate::disk::DiskFile;
 use crate::error::Result;
+use crate::exchange::Exchange;
 use crate::memory::{Memory, PeerMemory};
-
-/// Bytes of a message that travel with its length, in the first round of an exchange.
-const HEAD: usize = 248;
 
 /// Memory that each rank writes its own part of and that all can read.
 #[derive(Debug)]
@@ -65,28 +63,12 @@ pub trait Transport: Send {
 
     /// Gives every rank's message to every rank. Messages may differ in length.
     fn exchange(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.outbox()[..8].copy_from_slice(&(message.len() as u64).to_le_bytes());
-        let mut lens = Vec::new();
-        let mut messages = vec![Vec::new(); self.size()];
-        let (mut start, mut header, mut window) = (0, 8, HEAD);
-        loop {
-            let part = &message[start.min(message.len())..(start + window).min(message.len())];
-            self.outbox()[header..][..part.len()].copy_from_slice(part);
-            self.all_gather(header + window)?;
-            for (source, message) in messages.iter_mut().enumerate() {
-                let inbox = self.inbox(source);
-                if header > 0 {
-                    lens.push(u64::from_le(bytemuck::pod_read_unaligned(&inbox[..8])) as usize);
-                    message.reserve_exact(lens[source]);
-                }
-                message.extend(&inbox[header..][..window.min(lens[source] - message.len())]);
-            }
-            start += window;
-            let left = lens.iter().max().map_or(0, |longest| longest.saturating_sub(start));
-            if left == 0 {
-                return Ok(messages);
-            }
-            (header, window) = (0, left.min(self.outbox().len()));
+        let mut exchange = Exchange::new(message, self.size(), self.outbox().len());
+        while let Some(part) = exchange.next_part() {
+            self.outbox()[..part.len()].copy_from_slice(&part);
+            self.all_gather(part.len())?;
+            (0..self.size()).for_each(|source| exchange.receive(source, self.inbox(source)));
         }
+        Ok(exchange.messages)
     }
 }

@@ -54,7 +54,9 @@ fn shared_memory_outlives_its_owner() {
         shared.own.bytes_mut().fill(shm.rank() as u8 + 1);
         shared.peers.swap_remove(1 - shm.rank()).unwrap()
     });
-    assert_eq!([kept[0].bytes(), kept[1].bytes()], [[2; 100], [1; 100]]);
+    let mut copies = [[0; 100]; 2];
+    kept.iter().zip(&mut copies).for_each(|(peer, copy)| peer.read(0, copy));
+    assert_eq!(copies, [[2; 100], [1; 100]]);
 }
 
 #[test]

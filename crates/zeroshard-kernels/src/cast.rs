@@ -34,7 +34,7 @@ impl Kernel<(Floats<'_>, FloatsMut<'_>)> for Cast {
         }
         with_element!(from.dtype(), F => with_element!(to.dtype(), T => {
             for (to, from) in to.typed::<T>().iter_mut().zip(from.typed::<F>()) {
-                *to = T::narrow(from.widen());
+                *to = T::round_from(from.widen());
             }
         }));
     }

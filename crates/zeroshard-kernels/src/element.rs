@@ -149,7 +149,7 @@ pub(crate) const INFINITY: u32 = 0x7f80_0000;
 pub(crate) trait Element: bytemuck::Pod + PartialEq {
     fn widen(self) -> f32;
     /// Rounds to nearest, ties to even.
-    fn narrow(value: f32) -> Self;
+    fn round_from(value: f32) -> Self;
 }
 
 impl Element for f32 {
@@ -159,7 +159,7 @@ impl Element for f32 {
     }
 
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         value
     }
 }
@@ -175,7 +175,7 @@ impl Element for Bf16 {
     }
 
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         let bits = if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() };
         Self((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
     }
@@ -207,7 +207,7 @@ impl Element for F16 {
     }
 
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         let magnitude = value.to_bits() & !SIGN;
         let subnormal = (f32::from_bits(magnitude) + Self::SUBNORMAL_GRID)
             .to_bits()

@@ -31,7 +31,7 @@ pub struct Shard<'a> {
     /// The rule's [moments](Rule::moments), then empty slices.
     pub moments: [&'a mut [f32]; 2],
     /// The 16-bit weights that the model computes with.
-    pub narrow: Option<FloatsMut<'a>>,
+    pub weights: Option<FloatsMut<'a>>,
 }
 
 impl Cpu {
@@ -53,7 +53,7 @@ impl Shard<'_> {
         let len = self.master.len();
         assert_eq!(self.grad.len(), len);
         assert!(self.moments[..step.hyper.rule.moments().len()].iter().all(|m| m.len() == len));
-        assert!(self.narrow.as_ref().is_none_or(|narrow| narrow.numel() == len));
+        assert!(self.weights.as_ref().is_none_or(|weights| weights.numel() == len));
     }
 }
 
@@ -67,10 +67,10 @@ impl Split for Shard<'_> {
         let master = self.master.split_at_mut(mid);
         let grad = self.grad.split_at(mid);
         let [m, v] = self.moments.map(|moment| moment.split_at_mut(mid.min(moment.len())));
-        let narrow = self.narrow.map(|narrow| narrow.split_at(mid)).unzip();
+        let weights = self.weights.map(|weights| weights.split_at(mid)).unzip();
         (
-            Shard { master: master.0, grad: grad.0, moments: [m.0, v.0], narrow: narrow.0 },
-            Shard { master: master.1, grad: grad.1, moments: [m.1, v.1], narrow: narrow.1 },
+            Shard { master: master.0, grad: grad.0, moments: [m.0, v.0], weights: weights.0 },
+            Shard { master: master.1, grad: grad.1, moments: [m.1, v.1], weights: weights.1 },
         )
     }
 }
@@ -205,13 +205,13 @@ impl Kernel<Shard<'_>> for Update {
     fn apply(&self, mut rest: Shard<'_>) {
         while rest.len() > 0 {
             let len = rest.len().min(BLOCK);
-            let (Shard { master, grad, moments: [m, v], narrow }, tail) = rest.split_at(len);
+            let (Shard { master, grad, moments: [m, v], weights }, tail) = rest.split_at(len);
             rest = tail;
             self.0.update(master, grad, m, v);
-            if let Some(narrow) = narrow {
-                with_element!(narrow.dtype(), T => {
-                    for (narrow, &master) in narrow.typed::<T>().iter_mut().zip(&*master) {
-                        *narrow = T::narrow(master);
+            if let Some(weights) = weights {
+                with_element!(weights.dtype(), T => {
+                    for (weight, &master) in weights.typed::<T>().iter_mut().zip(&*master) {
+                        *weight = T::round_from(master);
                     }
                 });
             }

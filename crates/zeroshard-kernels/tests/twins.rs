@@ -63,7 +63,7 @@ fn reference_widen(dtype: Dtype, bits: u16) -> f32 {
     if dtype == Dtype::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
 }
 
-fn reference_narrow(dtype: Dtype, x: f32) -> u16 {
+fn reference_round(dtype: Dtype, x: f32) -> u16 {
     if dtype == Dtype::F16 { f16::from_f32(x).to_bits() } else { bf16::from_f32(x).to_bits() }
 }
 
@@ -83,18 +83,18 @@ fn every_16_bit_value_widens_exactly() {
 }
 
 #[test]
-fn narrowing_rounds_to_nearest_even_around_every_tie() {
+fn a_cast_rounds_to_nearest_even_around_every_tie() {
     let around = |high: u32| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low));
     let values: Vec<f32> = (0..1 << 20).flat_map(around).collect();
     on_every_cpu(|cpu| {
         for dtype in [Dtype::Bf16, Dtype::F16] {
-            let mut narrow = vec![0u16; values.len()];
-            cpu.cast(values.as_slice().into(), FloatsMut::new(dtype, cast_slice_mut(&mut narrow)));
-            for (&value, got) in values.iter().zip(narrow) {
+            let mut rounded = vec![0u16; values.len()];
+            cpu.cast(values.as_slice().into(), FloatsMut::new(dtype, cast_slice_mut(&mut rounded)));
+            for (&value, got) in values.iter().zip(rounded) {
                 if value.is_nan() {
                     assert!(reference_widen(dtype, got).is_nan());
                 } else {
-                    assert_eq!(got, reference_narrow(dtype, value), "{value:e} to {dtype}");
+                    assert_eq!(got, reference_round(dtype, value), "{value:e} to {dtype}");
                 }
             }
         }
@@ -163,7 +163,7 @@ fn train(
     chunk: usize,
 ) -> ([Vec<f32>; 3], Vec<u16>) {
     let (mut master, mut m, mut v) = (noise(len, 0), vec![0.0; len], vec![0.0; len]);
-    let mut narrow = vec![0u16; len];
+    let mut rounded = vec![0u16; len];
     for count in 1..=3 {
         let grad = noise(len, count as u32);
         let mut pass = |run: &mut dyn FnMut(Shard<'_>)| {
@@ -173,7 +173,7 @@ fn train(
                     master: &mut master[at()],
                     grad: &grad[at()],
                     moments: [&mut m[at()], &mut v[at()]],
-                    narrow: Some(FloatsMut::new(dtype, cast_slice_mut(&mut narrow[at()]))),
+                    weights: Some(FloatsMut::new(dtype, cast_slice_mut(&mut rounded[at()]))),
                 });
             }
         };
@@ -187,7 +187,7 @@ fn train(
         }
         pass(&mut |shard| cpu.update(&step, shard));
     }
-    ([master, m, v], narrow)
+    ([master, m, v], rounded)
 }
 
 #[test]
@@ -196,14 +196,14 @@ fn updates_equal_their_twin_and_cast_the_new_weights() {
     for (rule, dtype) in RULES.into_iter().zip([Dtype::Bf16, Dtype::F16].into_iter().cycle()) {
         let hyper = Hyper { lr: 0.1, weight_decay: 0.1, rule };
         let (twin, _) = train(Cpu::all()[0], hyper, dtype, len, 1);
-        let cast: Vec<u16> = twin[0].iter().map(|&x| reference_narrow(dtype, x)).collect();
+        let cast: Vec<u16> = twin[0].iter().map(|&x| reference_round(dtype, x)).collect();
         on_every_cpu(|cpu| {
-            let (state, narrow) = train(cpu, hyper, dtype, len, len);
+            let (state, rounded) = train(cpu, hyper, dtype, len, len);
             assert!(
                 state.iter().zip(&twin).all(|(a, b)| bits(a) == bits(b)),
                 "{rule:?} on {cpu:?}"
             );
-            assert!(narrow == cast, "{rule:?} on {cpu:?}");
+            assert!(rounded == cast, "{rule:?} on {cpu:?}");
         });
     }
 }

@@ -4,26 +4,29 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use serde_json::{Value, json};
-use zeroshard::checkpoint::{self, Expected, Extras, Key, LoadOptions, ParamState, SaveOptions};
+use serde_json::Value;
+use zeroshard::checkpoint::{
+    self, Expected, Extras, Key, LoadOptions, ParamState, SaveOptions, TensorType,
+};
+use zeroshard::frontend::Dtype;
 
+use crate::Plain;
 use crate::engine::Engine;
-use crate::from_json;
-use crate::memory::Format;
-use crate::task::Task;
+use crate::task::Reply;
 
 /// A dtype by its name in safetensors, a shape, and the bytes.
 #[derive(FromPyObject, IntoPyObject)]
-struct Tensor(String, Vec<usize>, Vec<u8>);
+struct Tensor(Plain<TensorType>, Vec<usize>, Vec<u8>);
 
 type Tensors = BTreeMap<String, Tensor>;
+type Values = Plain<BTreeMap<String, Value>>;
 
 /// One parameter's state under an optimizer without kernels: fp32 pieces as bytes, whole tensors,
-/// and a JSON object of scalars.
+/// and scalars.
 #[derive(FromPyObject, IntoPyObject)]
-struct State(BTreeMap<String, Vec<u8>>, Tensors, String);
+struct State(BTreeMap<String, Vec<u8>>, Tensors, Values);
 
-/// [`Extras`] as a dict, with `values` as one JSON object.
+/// [`Extras`] as a dict.
 #[derive(FromPyObject, IntoPyObject)]
 #[pyo3(from_item_all)]
 struct Contents {
@@ -31,67 +34,59 @@ struct Contents {
     buffers: Tensors,
     shared: Tensors,
     per_rank: Tensors,
-    values: String,
+    values: Values,
     optimizer: Option<String>,
     states: BTreeMap<usize, State>,
     files: BTreeMap<String, Vec<u8>>,
 }
 
-fn tensors_in(tensors: Tensors) -> PyResult<checkpoint::Tensors<'static>> {
-    let convert = |(name, Tensor(dtype, shape, bytes))| {
-        let dtype = from_json(&json!(dtype).to_string())?;
-        Ok((name, checkpoint::Tensor { dtype, shape, bytes: bytes.into() }))
+fn tensors_in(tensors: Tensors) -> checkpoint::Tensors<'static> {
+    let convert = |Tensor(Plain(dtype), shape, bytes)| checkpoint::Tensor {
+        dtype,
+        shape,
+        bytes: bytes.into(),
     };
-    tensors.into_iter().map(convert).collect()
+    tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
 }
 
 fn tensors_out(tensors: checkpoint::Tensors<'_>) -> Tensors {
-    let convert =
-        |t: checkpoint::Tensor<'_>| Tensor(t.dtype.to_string(), t.shape, t.bytes.into_owned());
+    let convert = |t: checkpoint::Tensor<'_>| Tensor(Plain(t.dtype), t.shape, t.bytes.into_owned());
     tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
 }
 
 impl Contents {
-    fn into_extras(self) -> PyResult<Extras<'static>> {
-        let state = |(param, State(pieces, tensors, scalars))| {
+    fn into_extras(self) -> Extras<'static> {
+        let state = |(param, State(pieces, tensors, Plain(scalars)))| {
             let pieces = pieces
                 .into_iter()
                 .map(|(key, bytes)| (key, bytemuck::pod_collect_to_vec(&bytes).into()));
-            Ok((
-                param,
-                ParamState {
-                    pieces: pieces.collect(),
-                    tensors: tensors_in(tensors)?,
-                    scalars: from_json(&scalars)?,
-                },
-            ))
+            (param, ParamState { pieces: pieces.collect(), tensors: tensors_in(tensors), scalars })
         };
-        Ok(Extras {
+        Extras {
             keys: self.keys.into_iter().map(|(name, target)| Key { name, target }).collect(),
-            buffers: tensors_in(self.buffers)?,
-            shared: tensors_in(self.shared)?,
-            per_rank: tensors_in(self.per_rank)?,
-            values: from_json(&self.values)?,
+            buffers: tensors_in(self.buffers),
+            shared: tensors_in(self.shared),
+            per_rank: tensors_in(self.per_rank),
+            values: self.values.0,
             optimizer: self.optimizer,
-            states: self.states.into_iter().map(state).collect::<PyResult<_>>()?,
+            states: self.states.into_iter().map(state).collect(),
             files: self.files.into_iter().map(|(name, bytes)| (name, bytes.into())).collect(),
-        })
+        }
     }
 
     fn of(extras: Extras<'_>) -> Self {
-        let object = |values: BTreeMap<String, Value>| json!(values).to_string();
         let state = |(param, ParamState { pieces, tensors, scalars })| {
             let pieces = pieces
                 .into_iter()
                 .map(|(key, values)| (key, bytemuck::cast_slice(&values).to_vec()));
-            (param, State(pieces.collect(), tensors_out(tensors), object(scalars)))
+            (param, State(pieces.collect(), tensors_out(tensors), Plain(scalars)))
         };
         Self {
             keys: Vec::new(),
             buffers: tensors_out(extras.buffers),
             shared: tensors_out(extras.shared),
             per_rank: tensors_out(extras.per_rank),
-            values: object(extras.values),
+            values: Plain(extras.values),
             optimizer: extras.optimizer,
             states: extras.states.into_iter().map(state).collect(),
             files: BTreeMap::new(),
@@ -136,16 +131,16 @@ impl Checkpoints {
         folder: PathBuf,
         save: Save,
         contents: Contents,
-    ) -> PyResult<Task> {
+    ) -> PyResult<Reply> {
         let options =
             SaveOptions::new().save_latest(save.save_latest).exclude_frozen(save.exclude_frozen);
         let options =
             save.tag.into_iter().fold(options.async_save(save.async_save), SaveOptions::tag);
         let (options, mut extras) =
-            (save.keep.into_iter().fold(options, SaveOptions::keep), contents.into_extras()?);
-        self.0.get().task(py, move |state| {
+            (save.keep.into_iter().fold(options, SaveOptions::keep), contents.into_extras());
+        self.0.get().call(py, async move |mut state| {
             extras.shared.extend(state.engine.fp8_tensors());
-            state.engine.save_checkpoint(&folder, &options, &extras)
+            state.engine.save_checkpoint(&folder, &options, &extras).await
         })
     }
 
@@ -157,7 +152,7 @@ impl Checkpoints {
         load: Load,
         buffers: Tensors,
         optimizer: Option<String>,
-    ) -> PyResult<Task> {
+    ) -> PyResult<Reply> {
         let options = LoadOptions::new()
             .strict(load.strict)
             .optimizer(load.optimizer)
@@ -165,10 +160,10 @@ impl Checkpoints {
         let options =
             load.tag.into_iter().fold(options.module_only(load.module_only), LoadOptions::tag);
         let buffers =
-            tensors_in(buffers)?.into_iter().map(|(name, like)| (name, (like.dtype, like.shape)));
+            tensors_in(buffers).into_iter().map(|(name, like)| (name, (like.dtype, like.shape)));
         let expected = Expected { buffers: buffers.collect(), optimizer };
-        self.0.get().task(py, move |state| {
-            let loaded = state.engine.load_checkpoint(&folder, &options, &expected)?;
+        self.0.get().call(py, async move |mut state| {
+            let loaded = state.engine.load_checkpoint(&folder, &options, &expected).await?;
             Ok(loaded.map(|loaded| {
                 (loaded.path, Contents::of(loaded.extras), state.engine.schedule_steps())
             }))
@@ -179,19 +174,23 @@ impl Checkpoints {
         &self,
         py: Python<'_>,
         folder: PathBuf,
-        dtype: Format,
+        dtype: Plain<Dtype>,
         contents: Contents,
-    ) -> PyResult<Task> {
-        let extras = contents.into_extras()?;
-        self.0
-            .get()
-            .task(py, move |state| state.engine.save_model(&folder, dtype.0, &extras).map(drop))
+    ) -> PyResult<Reply> {
+        let extras = contents.into_extras();
+        self.0.get().call(py, async move |state| {
+            state.engine.save_model(&folder, dtype.0, &extras).await.map(drop)
+        })
     }
 
     /// Waits for a save in the background: with the other ranks, or at exit `alone`.
-    fn wait(&self, py: Python<'_>, alone: bool) -> PyResult<Task> {
-        self.0.get().task(py, move |state| {
-            if alone { state.engine.finish_saving() } else { state.engine.wait_for_checkpoint() }
+    fn wait(&self, py: Python<'_>, alone: bool) -> PyResult<Reply> {
+        self.0.get().call(py, async move |mut state| {
+            if alone {
+                state.engine.finish_saving()
+            } else {
+                state.engine.wait_for_checkpoint().await
+            }
         })
     }
 }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use serde_json::json;
-use zeroshard::config::Choice;
+use serde_json::{Value, json};
+use zeroshard::config::{Choice, TrainerArguments};
 use zeroshard::lr_schedule::LrSchedule;
 
-use crate::{from_json, raise};
+use crate::{Plain, raise};
 
 /// A checked config.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -26,19 +26,22 @@ impl Config {
         text.parse().map(Self).map_err(raise)
     }
 
-    /// A copy that agrees with a Trainer's arguments, which are in JSON.
-    fn for_trainer(&self, arguments: &str) -> PyResult<Self> {
-        self.0.for_trainer(&from_json(arguments)?).map(Self).map_err(raise)
+    /// A copy that agrees with a Trainer's arguments.
+    fn for_trainer(&self, arguments: Plain<TrainerArguments>) -> PyResult<Self> {
+        self.0.for_trainer(&arguments.0).map(Self).map_err(raise)
     }
 
-    /// The document as written, in JSON.
-    fn document(&self) -> String {
-        self.0.value().to_string()
+    /// The document as written.
+    fn document(&self) -> Plain<Value> {
+        Plain(self.0.value().clone())
     }
 
-    /// What it means, in JSON.
-    fn settings(&self) -> String {
-        json!(self.0.settings()).to_string()
+    /// What it means: the fields of `Settings`, with the timeout in seconds, and whether it `offloads`.
+    fn settings(&self) -> Plain<Value> {
+        let (settings, mut fields) = (self.0.settings(), json!(self.0.settings()));
+        fields["timeout"] = settings.timeout.as_secs_f64().into();
+        fields["offloads"] = settings.offloads().into();
+        Plain(fields)
     }
 
     /// The micro-batch size, if it is known, and the accumulation.

@@ -8,7 +8,8 @@ use zeroshard::frontend::{Cpu, Fp8, lock};
 
 use crate::config::Config;
 use crate::engine::Engine;
-use crate::memory::{Buffer, Pointer};
+use crate::memory::{Buffer, HostTensor};
+use crate::raise;
 
 /// The scales of an engine's FP8 layers, or of one layer on its own. Lists go by layer.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -18,7 +19,7 @@ pub struct Fp8Scales(Arc<Mutex<Scales>>);
 impl Fp8Scales {
     #[staticmethod]
     fn of(py: Python<'_>, engine: &Engine) -> PyResult<Self> {
-        engine.local(py, |state| Self(Arc::clone(state.engine.fp8())))
+        engine.local(py, |engine| Self(Arc::clone(engine.fp8())))
     }
 
     #[staticmethod]
@@ -65,23 +66,20 @@ fn format(e5m2: bool) -> Fp8 {
 #[pyfunction]
 pub fn fp8_cast(
     py: Python<'_>,
-    values: Pointer,
+    tensor: HostTensor,
     e5m2: bool,
     scale: Option<f32>,
-) -> (Buffer, f32, f32) {
-    py.detach(|| {
-        let mut bytes = vec![0; values.floats().numel()];
-        let (scale, amax) = fp8::cast(values.floats(), format(e5m2), scale, &mut bytes);
-        (bytes.into(), scale, amax)
-    })
+) -> PyResult<(Buffer, f32, f32)> {
+    let values = tensor.floats().map_err(raise)?;
+    let mut bytes = vec![0; values.numel()];
+    let (scale, amax) = py.detach(|| fp8::cast(values, format(e5m2), scale, &mut bytes));
+    Ok((bytes.into(), scale, amax))
 }
 
-/// Gives fp32 values, without a scale. Only the pointer's bytes count, not its dtype.
+/// Gives fp32 values, without a scale.
 #[pyfunction]
-pub fn fp8_widen(py: Python<'_>, bytes: Pointer, e5m2: bool) -> Buffer {
-    py.detach(|| {
-        let mut values = vec![0.0; bytes.floats().bytes().len()];
-        Cpu::best().dequantize(bytes.floats().bytes(), format(e5m2), &mut values);
-        values.into()
-    })
+pub fn fp8_widen(py: Python<'_>, bytes: HostTensor, e5m2: bool) -> Buffer {
+    let mut values = vec![0.0; bytes.as_ref().len()];
+    py.detach(|| Cpu::best().dequantize(bytes.as_ref(), format(e5m2), &mut values));
+    values.into()
 }

@@ -1,19 +1,20 @@
-//! The Python binding. It moves pointers and errors, and decides nothing.
+//! The Python binding. It moves tensors, requests and errors, and decides nothing.
 //!
 //! Rust never calls into Python: that would deadlock or re-enter from autograd's threads and the
 //! garbage collector. Every method releases the GIL before it locks or waits.
 
 mod checkpoint;
 mod config;
-mod disk;
 mod engine;
 mod fp8;
+mod layout;
 mod log;
 mod memory;
-mod plan;
-mod relay;
+mod request;
 mod task;
 mod world;
+
+use std::path::PathBuf;
 
 use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -36,8 +37,33 @@ fn raise(error: Error) -> PyErr {
     }
 }
 
-fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
-    serde_json::from_str(text).map_err(|error| PyValueError::new_err(format!("{error} in {text}")))
+/// Plain data, which Python has as dicts, lists, strings and numbers.
+struct Plain<T>(T);
+
+impl<T: serde::de::DeserializeOwned> FromPyObject<'_, '_> for Plain<T> {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        pythonize::depythonize(&value)
+            .map(Self)
+            .map_err(|error| PyValueError::new_err(error.to_string()))
+    }
+}
+
+impl<'py, T: serde::Serialize> IntoPyObject<'py> for Plain<T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        Ok(pythonize::pythonize(py, &self.0)?)
+    }
+}
+
+/// The tensors of a safetensors folder or file.
+#[pyfunction]
+fn stored_tensors(py: Python<'_>, path: PathBuf) -> PyResult<Plain<impl serde::Serialize + use<>>> {
+    py.detach(|| zeroshard::pretrained::tensors(&path)).map(Plain).map_err(raise)
 }
 
 /// Sets how many threads the kernels use. Only the first call counts.
@@ -68,15 +94,18 @@ mod _core {
     #[pymodule_export]
     const ALIGN: usize = zeroshard::frontend::ALIGN;
     #[pymodule_export]
-    use super::disk::{Disk, stored_tensors};
+    use super::{RanksError, checkpoint::Checkpoints, config::Config, engine::Engine, log::Meter};
     #[pymodule_export]
     use super::{
-        RanksError, config::Config, engine::Engine, log::Meter, log::take_logs, memory::Buffer,
-        set_threads,
+        fit,
+        fp8::{Fp8Scales, fp8_cast, fp8_widen},
+        main, set_threads, stored_tensors,
     };
     #[pymodule_export]
     use super::{
-        checkpoint::Checkpoints, fit, fp8::Fp8Scales, fp8::fp8_cast, fp8::fp8_widen, main,
-        task::Task, world::World,
+        memory::{Buffer, Disk},
+        request::Request,
+        task::Task,
+        world::{Cause, World},
     };
 }

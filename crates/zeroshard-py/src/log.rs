@@ -1,4 +1,4 @@
-//! Keeps the engine's `tracing` events until Python fetches them for its `logging`, and shows the
+//! Keeps the engine's `tracing` events until a reply takes them to `logging`, and shows the
 //! progress of Python's own tasks.
 
 use std::sync::Mutex;
@@ -17,8 +17,7 @@ pub fn install() {
 }
 
 /// The events since the last call, each with its level in `logging`.
-#[pyfunction]
-pub fn take_logs() -> Vec<(u8, String)> {
+pub fn take() -> Vec<(u8, String)> {
     std::mem::take(&mut lock(&QUEUE))
 }
 

@@ -1,162 +1,130 @@
-//! A call into the engine that may need Python's help before it can finish.
+//! Runs the engine's `async` calls on Python's own thread, with no runtime.
 //!
-//! Over torch.distributed the engine's code runs on a thread of its own. It stops at each thing that
-//! only PyTorch can do, and the calling thread does that and resumes it. The engine's logic is then
-//! written once, in straight lines, and Rust still never calls Python.
+//! A call runs until it is done or needs Python. Either way Python gets a reply with the requests so
+//! far, and a call that isn't done is resumed with the answer to the last of them.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::task::{Context, Poll, Waker};
+use std::thread::{ThreadId, current};
 
+use async_lock::MutexGuardArc;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use zeroshard::frontend::{comm, lock};
+use zeroshard::frontend::{Answer, lock};
+use zeroshard::{Result, World};
 
-use crate::raise;
+use crate::memory::HostTensor;
+use crate::request::Request;
+use crate::{log, raise};
 
-/// A value that becomes a Python object once the GIL is held.
+/// The requests, each with its engine; the task if it goes on; and if not, its result or error.
+pub type Reply = (Vec<(Option<usize>, Request)>, Option<Task>, Py<PyAny>, Option<PyErr>);
+
+/// A result that becomes a Python object once the GIL is held.
 type Value = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
-type Answer = comm::Result<Vec<Vec<u8>>>;
+type Call = Pin<Box<dyn Future<Output = Result<Value>> + Send>>;
 
-fn value<T: for<'py> IntoPyObject<'py> + Send + 'static>(value: T) -> Value {
-    Box::new(move |py| value.into_py_any(py))
-}
-
-enum Event {
-    /// Python is to call this method of an engine's executor, or of the link, with these arguments.
-    Command(Option<usize>, &'static str, Value),
-    Done(zeroshard::Result<Value>),
-}
-
-/// The engine's side: it asks, and waits for the answer.
+/// Lets one call at a time into a world. Clones share it.
 #[derive(Clone)]
-pub struct Asker {
-    events: Sender<Event>,
-    answers: Arc<Mutex<Receiver<Answer>>>,
+pub struct Gate {
+    pub world: World,
+    lock: Arc<async_lock::Mutex<()>>,
+    holder: Arc<Mutex<Option<ThreadId>>>,
 }
 
-impl Asker {
-    pub fn ask<A>(&self, engine: Option<usize>, method: &'static str, args: A) -> Answer
-    where
-        A: for<'py> IntoPyObject<'py> + Send + 'static,
-    {
-        let _ = self.events.send(Event::Command(engine, method, value(args)));
-        let gone = || comm::Error::Setup("Python has shut down".into());
-        lock(&self.answers).recv().unwrap_or_else(|_| Err(gone()))
+pub struct Permit(Gate, #[expect(dead_code)] MutexGuardArc<()>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        *lock(&self.0.holder) = None;
     }
 }
 
-/// Python's side.
-pub struct Worker {
-    jobs: Sender<Box<dyn FnOnce() -> zeroshard::Result<Value> + Send>>,
-    events: Mutex<Receiver<Event>>,
-    answers: Sender<Answer>,
-    busy: AtomicBool,
-}
-
-impl Worker {
-    /// Starts the thread, which ends when the worker is dropped.
-    pub fn start() -> std::io::Result<(Arc<Self>, Asker)> {
-        let ((jobs, queue), (post, events), (answers, inbox)) = (channel(), channel(), channel());
-        let worker =
-            Self { jobs, events: Mutex::new(events), answers, busy: AtomicBool::new(false) };
-        let asker = Asker { events: post.clone(), answers: Arc::new(Mutex::new(inbox)) };
-        std::thread::Builder::new().name("zeroshard".into()).spawn(move || {
-            for job in queue {
-                let panicked = |_| {
-                    Err(zeroshard::Error::System("the engine panicked; please report it".into()))
-                };
-                let _ = post.send(Event::Done(
-                    catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(panicked),
-                ));
-            }
-        })?;
-        Ok((Arc::new(worker), asker))
+impl Gate {
+    pub fn new(world: World) -> Self {
+        Self { world, lock: Arc::default(), holder: Arc::default() }
     }
-}
 
-/// A call in progress. Python calls `poll` until it has a result, answering each command.
-#[pyclass(frozen, module = "zeroshard._core")]
-pub struct Task(Progress);
+    pub fn try_enter(&self) -> Option<Permit> {
+        self.lock.try_lock_arc().map(|guard| self.permit(guard))
+    }
 
-enum Progress {
-    Done(Mutex<Option<zeroshard::Result<Value>>>),
-    Running(Arc<Worker>),
-}
+    /// Waits for another thread's call. It must not be called with the GIL.
+    pub fn enter(&self) -> PyResult<Permit> {
+        if *lock(&self.holder) == Some(current().id()) {
+            return Err(PyRuntimeError::new_err(
+                "the engine is in the middle of another call; don't call it from a signal handler",
+            ));
+        }
+        Ok(self.permit(self.lock.lock_arc_blocking()))
+    }
 
-impl Task {
-    /// Runs `job` on the worker, or at once if there is none.
+    fn permit(&self, guard: MutexGuardArc<()>) -> Permit {
+        *lock(&self.holder) = Some(current().id());
+        Permit(self.clone(), guard)
+    }
+
     pub fn start<T>(
+        &self,
         py: Python<'_>,
-        worker: Option<&Arc<Worker>>,
-        job: impl FnOnce() -> zeroshard::Result<T> + Send + 'static,
-    ) -> PyResult<Self>
+        call: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> PyResult<Reply>
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        let job = move || job().map(value);
-        let Some(worker) = worker else {
-            return Ok(Self(Progress::Done(Mutex::new(Some(py.detach(job))))));
-        };
-        worker.check_idle()?;
-        worker.busy.store(true, SeqCst);
-        let _ = worker.jobs.send(Box::new(job));
-        Ok(Self(Progress::Running(Arc::clone(worker))))
-    }
-
-    fn send(&self, answer: Answer) {
-        if let Progress::Running(worker) = &self.0 {
-            let _ = worker.answers.send(answer);
-        }
+        let call = Box::pin(async {
+            let value = call.await?;
+            Ok(Box::new(|py: Python<'_>| value.into_py_any(py)) as Value)
+        });
+        advance(py, call, || self.enter())
     }
 }
 
-impl Worker {
-    /// Fails where waiting for the engine's lock would never end.
-    pub fn check_idle(&self) -> PyResult<()> {
-        match self.busy.load(SeqCst) {
-            false => Ok(()),
-            true => Err(PyRuntimeError::new_err(
-                "the engine is in the middle of another call; use it from one thread at a time",
-            )),
-        }
-    }
+fn advance(
+    py: Python<'_>,
+    mut call: Call,
+    enter: impl FnOnce() -> PyResult<Permit> + Send,
+) -> PyResult<Reply> {
+    let (requests, task, outcome) = py.detach(move || {
+        let permit = enter()?;
+        let progress = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let requests = permit.0.world.mailbox().take();
+        PyResult::Ok(match progress {
+            Poll::Pending => (requests, Some(Task(Mutex::new(Some((call, permit))))), None),
+            Poll::Ready(outcome) => (requests, None, Some(outcome)),
+        })
+    })?;
+    let requests =
+        requests.into_iter().map(|(engine, request)| Ok((engine, Request::new(py, request)?)));
+    let logs =
+        log::take().into_iter().map(|(level, message)| Ok((None, Request::Log { level, message })));
+    let requests = logs.chain(requests).collect::<PyResult<_>>()?;
+    Ok(match outcome {
+        None => (requests, task, py.None(), None),
+        Some(Ok(value)) => (requests, None, value(py)?, None),
+        Some(Err(error)) => (requests, None, py.None(), Some(raise(error))),
+    })
 }
+
+/// A call that waits for Python.
+#[pyclass(frozen, module = "zeroshard._core")]
+pub struct Task(Mutex<Option<(Call, Permit)>>);
 
 #[pymethods]
 impl Task {
-    /// Returns `(engine, method, args)` for a command, or `(None, None, result)` at the end.
-    fn poll(&self, py: Python<'_>) -> PyResult<(Option<usize>, Option<&'static str>, Py<PyAny>)> {
-        let event = match &self.0 {
-            Progress::Done(result) => lock(result).take().map(Event::Done),
-            Progress::Running(worker) => {
-                let event = py.detach(|| lock(&worker.events).recv().ok());
-                worker.busy.store(matches!(event, Some(Event::Command(..))), SeqCst);
-                event
-            }
-        };
-        match event.ok_or_else(|| PyRuntimeError::new_err("the task has ended"))? {
-            Event::Command(engine, method, args) => Ok((engine, Some(method), args(py)?)),
-            Event::Done(result) => Ok((None, None, result.map_err(raise)?(py)?)),
-        }
+    fn resume(&self, py: Python<'_>, answer: Option<HostTensor>) -> PyResult<Reply> {
+        let waiting = lock(&self.0).take();
+        let (call, permit) =
+            waiting.ok_or_else(|| PyRuntimeError::new_err("the task has ended"))?;
+        permit.0.world.mailbox().answer(answer.map(|tensor| Box::new(tensor) as Answer));
+        advance(py, call, || Ok(permit))
     }
 
-    fn answer(&self, parts: Option<Vec<PyBackedBytes>>) {
-        self.send(Ok(parts.iter().flatten().map(|part| part.to_vec()).collect()));
-    }
-
-    /// Answers that the command failed: `ranks` exited or were late, another rank aborted with
-    /// `message`, or this rank failed with it.
-    fn fail(&self, cause: &str, ranks: Vec<usize>, message: String, seconds: f64) {
-        self.send(Err(match cause {
-            "exited" => comm::Error::Exited(ranks),
-            "late" => comm::Error::Late(ranks, Duration::from_secs_f64(seconds)),
-            "aborted" => comm::Error::Aborted(message),
-            _ => comm::Error::Setup(message),
-        }));
+    /// Gives the call up, if it is still waiting.
+    fn cancel(&self) {
+        let waiting = lock(&self.0).take();
+        drop(waiting);
     }
 }

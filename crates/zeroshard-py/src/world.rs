@@ -1,54 +1,68 @@
 //! The ranks, over shared memory or over Python's torch.distributed.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use zeroshard::frontend::comm::{Job, Key};
-use zeroshard::frontend::{self, Activity, Hypers, Model, Param, Room};
+use zeroshard::Error;
+use zeroshard::frontend::comm::{self, Job, Key};
+use zeroshard::frontend::{self, Activity, Dtype, Headroom, Model, Param, Updater};
 
 use crate::config::Config;
 use crate::engine::Engine;
-use crate::memory::Format;
-use crate::relay::RelayLink;
-use crate::task::{Task, Worker};
-use crate::{from_json, log, raise};
+use crate::task::{Gate, Reply};
+use crate::{Plain, log, raise};
 
 /// One rank's connection to the others.
 #[pyclass(frozen, module = "zeroshard._core")]
-pub struct World {
-    world: zeroshard::World,
-    worker: Option<Arc<Worker>>,
-}
+pub struct World(Gate);
 
 /// A parameter's name, shape, dtype and group, and whether it is frozen, persistent and FP8.
 #[derive(FromPyObject)]
-struct Spec(String, Vec<usize>, Format, Option<usize>, bool, bool, bool);
+struct Spec(String, Vec<usize>, Plain<Dtype>, Option<usize>, bool, bool, bool);
+
+/// Why Python could not carry out a request.
+#[pyclass(frozen, module = "zeroshard._core")]
+pub enum Cause {
+    Exited {
+        ranks: Vec<usize>,
+    },
+    Late {
+        ranks: Vec<usize>,
+        seconds: f64,
+    },
+    /// Another rank gave up with this message.
+    Aborted {
+        message: String,
+    },
+    Failed {
+        message: String,
+    },
+}
 
 #[pymethods]
 impl World {
-    /// A secret for `shared`, which rank 0 makes and gives to the others.
+    /// A secret for `over_shm`, which rank 0 makes and gives to the others.
     #[staticmethod]
     fn new_key() -> PyResult<String> {
         Key::random().map(|key| key.to_string()).map_err(|error| raise(error.into()))
     }
 
     #[staticmethod]
-    fn shared(py: Python<'_>, key: &str, rank: usize, size: usize, seconds: f64) -> PyResult<Self> {
-        let connect = || {
-            zeroshard::World::connect(
-                Job { key: key.parse()?, rank, size },
-                Duration::from_secs_f64(seconds),
-            )
-        };
-        Ok(Self { world: py.detach(connect).map_err(raise)?, worker: None })
+    fn over_shm(
+        py: Python<'_>,
+        key: &str,
+        rank: usize,
+        size: usize,
+        seconds: f64,
+    ) -> PyResult<Self> {
+        let timeout = Duration::from_secs_f64(seconds);
+        let connect = || zeroshard::World::connect(Job { key: key.parse()?, rank, size }, timeout);
+        Ok(Self(Gate::new(py.detach(connect).map_err(raise)?)))
     }
 
     #[staticmethod]
-    fn relayed(rank: usize, size: usize, seconds: f64) -> PyResult<Self> {
-        let (worker, asker) = Worker::start()?;
-        let link = RelayLink { asker, timeout: Duration::from_secs_f64(seconds) };
-        Ok(Self { world: zeroshard::World::over(rank, size, Box::new(link)), worker: Some(worker) })
+    fn over_torch(rank: usize, size: usize, seconds: f64) -> Self {
+        Self(Gate::new(zeroshard::World::over_torch(rank, size, Duration::from_secs_f64(seconds))))
     }
 
     fn engine(
@@ -56,50 +70,80 @@ impl World {
         py: Python<'_>,
         config: &Config,
         params: Vec<Spec>,
-        hypers: &str,
-        room: (Option<usize>, usize),
-    ) -> PyResult<Task> {
+        updaters: Plain<Vec<Updater>>,
+        headroom: (Option<usize>, usize),
+    ) -> PyResult<Reply> {
         log::install();
-        let params = params.into_iter().map(
-            |Spec(name, shape, Format(dtype), group, frozen, persistent, fp8)| Param {
-                name,
-                shape,
-                dtype,
-                group,
-                frozen,
-                persistent,
-                fp8,
-            },
-        );
-        let model = Model {
-            params: params.collect(),
-            hypers: Hypers::Live(from_json(hypers)?),
-            views: true,
+        let param = |Spec(name, shape, Plain(dtype), group, frozen, persistent, fp8)| Param {
+            name,
+            shape,
+            dtype,
+            group,
+            frozen,
+            persistent,
+            fp8,
         };
-        let room = Room { device: room.0, returned: room.1 };
-        let (world, config, worker) = (self.world.clone(), config.0.clone(), self.worker.clone());
-        Task::start(py, self.worker.as_ref(), move || {
-            Ok(Engine::new(frontend::Engine::within(&world, &config, model, room)?, worker))
+        let params = params.into_iter().map(param).collect();
+        let model = Model { params, updaters: updaters.0, scheduled: false, views: true };
+        let (gate, config, headroom) = (
+            self.0.clone(),
+            config.0.clone(),
+            Headroom { device: headroom.0, returned: headroom.1 },
+        );
+        self.0.start(py, async move {
+            let engine = frontend::Engine::within(&gate.world, &config, model, headroom).await?;
+            Ok(Engine::new(engine, gate))
         })
     }
 
-    fn share_text(&self, py: Python<'_>, call: String, text: String) -> PyResult<Task> {
-        let world = self.world.clone();
-        Task::start(py, self.worker.as_ref(), move || world.share_text(&call, text))
+    /// Gives every rank's `text` to every rank, once all have made `call`.
+    fn share(&self, py: Python<'_>, call: String, text: String) -> PyResult<Reply> {
+        let world = self.0.world.clone();
+        self.0.start(py, async move { world.together(&call).share(&text).await })
+    }
+
+    /// Gives the first rank whose `lines` are unlike rank 0's, and the first lines that differ.
+    fn first_difference(
+        &self,
+        py: Python<'_>,
+        call: String,
+        lines: Vec<String>,
+    ) -> PyResult<Reply> {
+        let world = self.0.world.clone();
+        self.0.start(py, async move { world.together(&call).first_difference(lines).await })
+    }
+
+    /// Whether requests may still come for an engine that has been dropped.
+    fn needs(&self, engine: usize) -> bool {
+        self.0.try_enter().is_none_or(|_permit| self.0.world.following() == Some(engine))
     }
 
     /// Starts an activity on this rank's clock, and returns the one that it ends.
     fn switch(&self, activity: &str) -> &'static str {
         let named = Activity::ALL.into_iter().find(|known| known.name() == activity);
-        self.world.clock().switch(named.unwrap_or(Activity::Other)).name()
+        self.0.world.clock().switch(named.unwrap_or(Activity::Other)).name()
     }
 
     /// Tells the other ranks that this one gives up.
-    fn abort(&self, py: Python<'_>, message: String) -> PyResult<Task> {
-        let world = self.world.clone();
-        Task::start(py, self.worker.as_ref(), move || {
+    fn abort(&self, py: Python<'_>, message: String) -> PyResult<Reply> {
+        let world = self.0.world.clone();
+        self.0.start(py, async move {
             world.abort(&message);
             Ok(())
         })
+    }
+
+    /// The same, because a request has failed. The reply has the error.
+    fn fail(&self, py: Python<'_>, cause: &Cause) -> PyResult<Reply> {
+        let cause = match cause {
+            Cause::Exited { ranks } => comm::Error::Exited(ranks.clone()),
+            Cause::Late { ranks, seconds } => {
+                comm::Error::Late(ranks.clone(), Duration::from_secs_f64(*seconds))
+            }
+            Cause::Aborted { message } => comm::Error::Aborted(message.clone()),
+            Cause::Failed { message } => comm::Error::Setup(message.clone()),
+        };
+        let world = self.0.world.clone();
+        self.0.start(py, async move { Err::<(), Error>(world.fail(cause)) })
     }
 }

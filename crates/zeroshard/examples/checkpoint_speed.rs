@@ -10,7 +10,9 @@ use std::time::Instant;
 
 use zeroshard::checkpoint::{Expected, Extras};
 use zeroshard::config::Choice;
-use zeroshard::frontend::{Dtype, Engine, Gradient, Hypers, Model, Param, Weight};
+use zeroshard::frontend::{
+    Dtype, Engine, Event, FutureExt, Gradient, Model, Param, Updater, Weight,
+};
 use zeroshard::{Config, LoadOptions, SaveOptions, World};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -51,7 +53,7 @@ fn run(world: &World, folder: &Path) -> Result<()> {
             Ok(File::open(folder)?.sync_all()?)
         })?;
         time("save", &mut || {
-            Ok(engine.save_checkpoint(&saves, &SaveOptions::new(), &extras).map(drop)?)
+            Ok(engine.save_checkpoint(&saves, &SaveOptions::new(), &extras).block_on().map(drop)?)
         })?;
         for [read, load] in [["plain read, cold", "load, cold"], ["plain read", "load"]] {
             if read.ends_with("cold") && world.rank() == 0 {
@@ -59,15 +61,18 @@ fn run(world: &World, folder: &Path) -> Result<()> {
             }
             time(read, &mut || Ok(File::open(&plain)?.read_exact(&mut bytes)?))?;
             time(load, &mut || {
-                Ok(engine.load_checkpoint(&saves, &LoadOptions::new(), &expected).map(drop)?)
+                Ok(engine
+                    .load_checkpoint(&saves, &LoadOptions::new(), &expected)
+                    .block_on()
+                    .map(drop)?)
             })?;
         }
         time("plain read, new memory", &mut || Ok(fs::read(&plain).map(drop)?))?;
         let background = SaveOptions::new().tag("background").async_save(true);
         time("async save returns", &mut || {
-            Ok(engine.save_checkpoint(&saves, &background, &extras).map(drop)?)
+            Ok(engine.save_checkpoint(&saves, &background, &extras).block_on().map(drop)?)
         })?;
-        engine.wait_for_checkpoint()?;
+        engine.wait_for_checkpoint().block_on()?;
         fs::remove_file(&plain)?;
         if world.rank() == 0 {
             fs::remove_dir_all(&saves)?;
@@ -103,15 +108,16 @@ fn gpt2(world: &World) -> Result<Engine> {
     };
     let config: Config = CONFIG.parse()?;
     let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };
-    let (params, hypers) = (lens.enumerate().map(param).collect(), Hypers::Scheduled(vec![hyper]));
-    let mut engine = Engine::new(world, &config, Model { params, hypers, views: false })?;
-    engine.begin_backward(Weight::Plain, engine.loss_scale())?;
+    let (params, updaters) = (lens.enumerate().map(param).collect(), vec![Updater::Kernel(hyper)]);
+    let mut engine =
+        Engine::new(world, &config, Model { params, updaters, ..Model::default() }).block_on()?;
+    engine.begin_backward(Weight::Plain, engine.loss_scale()).block_on()?;
     for (param, spec) in engine.layout().clone().params.iter().enumerate() {
         let values: Vec<f32> = (0..spec.numel()).map(|at| (at % 251) as f32).collect();
-        engine.reduce(&[Gradient { param, values: Some(values[..].into()) }])?;
+        engine.reduce(&[Gradient { param, values: values[..].into() }]).block_on()?;
     }
-    engine.end_backward()?;
-    engine.step(false)?;
+    engine.handle(Event::EndBackward).block_on()?;
+    engine.step(false).block_on()?;
     Ok(engine)
 }
 

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use zeroshard::frontend::comm::Memory;
-use zeroshard::frontend::{Dtype, Engine, Gradient, Hypers, Model, Param, Slot, Weight};
+use zeroshard::frontend::{Dtype, Engine, FutureExt, Gradient, MASTER, Model, Param, Weight};
 use zeroshard::launch::{is_rank, launch};
 use zeroshard::{Config, Result, World};
 
@@ -73,25 +73,25 @@ fn measure(world: &World, bytes: usize) -> Result<(&'static str, [f64; 3])> {
         persistent: false,
         fp8: false,
     };
-    let model = Model { params: vec![param], hypers: Hypers::Live(Vec::new()), views: false };
-    let mut engine = Engine::new(world, &config, model)?;
+    let model = Model { params: vec![param], ..Model::default() };
+    let engine = Engine::new(world, &config, model).block_on()?;
     // Aligned and in huge pages, as the engine's own buffers are. Others can slow `memcpy` tenfold.
     let (mut source, mut copy) = (Memory::zeroed(bytes)?, Memory::zeroed(bytes)?);
     let values: &mut [f32] = bytemuck::cast_slice_mut(source.bytes_mut());
     values.fill(1.0);
     let values = &*values;
-    engine.write(0, Slot::Weight, values.into())?;
-    engine.publish("initialize", &[0])?;
-    engine.begin_backward(Weight::Plain, 1.0)?;
+    engine.write(0, MASTER, values.into()).block_on()?;
+    engine.publish("initialize", &[0]).block_on()?;
+    engine.begin_backward(Weight::Plain, 1.0).block_on()?;
 
-    let gradient = Gradient { param: 0, values: Some(values.into()) };
+    let gradient = Gradient { param: 0, values: values.into() };
     let speeds = [
         speed(world, bytes, || {
             black_box(copy.bytes_mut()).copy_from_slice(black_box(bytemuck::cast_slice(values)));
             Ok(())
         })?,
-        speed(world, bytes, || engine.gather(&[0]).map(|leases| drop(black_box(leases))))?,
-        speed(world, bytes, || engine.reduce(&[gradient]))?,
+        speed(world, bytes, || engine.gather(0).block_on().map(|leases| drop(black_box(leases))))?,
+        speed(world, bytes, || engine.reduce(&[gradient]).block_on())?,
     ];
     Ok((if engine.summary(None, None).contains("over mpi") { "mpi" } else { "shm" }, speeds))
 }

@@ -1,7 +1,7 @@
 //! The one error type of the engine and its front ends.
 
 /// What went wrong. The message names the cause and the remedy.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// The config is malformed, contradicts itself or asks for something unsupported.
@@ -22,6 +22,19 @@ pub enum Error {
     /// The operating system refused memory, a file or a process.
     #[error("{0}")]
     System(String),
+}
+
+impl Error {
+    /// The same error, as the ranks that didn't have it report it.
+    pub(crate) fn on_rank(mut self, rank: usize) -> Self {
+        use Error::*;
+        let (Config(text) | Usage(text) | Ranks(text) | NonFinite(text) | Checkpoint(text)
+        | System(text)) = &mut self;
+        if !text.starts_with(&format!("rank {rank} ")) {
+            *text = format!("on rank {rank}, {text}");
+        }
+        self
+    }
 }
 
 /// A result whose error is [`Error`].

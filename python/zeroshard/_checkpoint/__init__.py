@@ -1,5 +1,4 @@
-"""Checkpoints. Rust writes and reads them; this package adds what only PyTorch knows."""
+"""What only PyTorch knows of a checkpoint. Rust writes and reads the files.
 
-from .calls import CheckpointCalls
-
-__all__ = ["CheckpointCalls"]
+May import: ``_bridge``, ``_optim``.
+"""

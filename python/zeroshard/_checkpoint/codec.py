@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import from_bytes, to_bytes
+from .._bridge.tensors import from_bytes, to_bytes
 
 # A dtype by its name in safetensors, a shape, and the bytes.
 Packed = tuple[str, list[int], bytes]

@@ -1,16 +1,16 @@
 """The state of an optimizer that we have no kernel for, to and from a checkpoint."""
 
-import json
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._foreign import Foreign
-from .._tensors import from_bytes, to_bytes
+from .._bridge.tensors import from_bytes, to_bytes
+from .._optim.foreign import Foreign
 from .codec import Packed, decode, encode, pack, unpack
 
-# For one parameter: fp32 pieces that are cut like the weight, whole tensors, and JSON scalars.
-State = tuple[dict[str, bytes], dict[str, Packed], str]
+# For one parameter: fp32 pieces that are cut like the weight, whole tensors, and scalars.
+State = tuple[dict[str, bytes], dict[str, Packed], dict[str, Any]]
 
 
 def capture(foreign: Foreign) -> dict[int, State]:
@@ -28,7 +28,7 @@ def capture(foreign: Foreign) -> dict[int, State]:
                 pieces[key] = to_bytes(value)
             else:
                 whole[key] = pack(value, name)
-        states[index] = (pieces, whole, json.dumps(scalars))
+        states[index] = (pieces, whole, scalars)
     return states
 
 
@@ -45,6 +45,6 @@ def restore(foreign: Foreign, states: dict[int, State]) -> None:
                 # PyTorch keeps counts on the CPU, wherever the parameter is.
                 value = unpack(packed)
                 state[key] = value.to(piece.device) if value.dim() else value
-        for key, plain in json.loads(scalars).items():
+        for key, plain in scalars.items():
             nested = {k.removeprefix(f"{key}/"): v for k, v in whole.items() if "/" in k}
             state[key] = decode(plain, nested)

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from .._tensors import from_bytes
+from .._bridge.tensors import from_bytes
 from .codec import Packed, decode, encode, pack
 
 _INDEX = "python_random_state"

@@ -9,9 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .._parameter import ShardedParameter
-from .._sharded import in_backward
-from .cast import Cast, product
+from .._executors.casts import Cast, product
+from .._params.sharded import in_backward
 from .table import GRAD, INPUT, WEIGHT, Scaling, Table
 
 _enabled: ContextVar[bool | None] = ContextVar("zeroshard.fp8", default=None)
@@ -93,7 +92,7 @@ class Linear(nn.Linear):
 
 
 def _is_sharded(weight: Tensor) -> bool:
-    return isinstance(weight, ShardedParameter) and weight._zeroshard.fp8_group is not None
+    return getattr(getattr(weight, "_zeroshard", None), "fp8_gather", None) is not None
 
 
 def _cast_weight(link: Link, weight: Any) -> tuple[Cast, Tensor]:

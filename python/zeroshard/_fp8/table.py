@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _config, _core
-from .cast import E4M3, E5M2, Cast, cast
+from .. import _core
+from .._bridge.config import read_config
+from .._executors.casts import E4M3, E5M2, Cast, cast
 
 INPUT, WEIGHT, GRAD = range(3)
 
 
 class Scaling(NamedTuple):
-    """One direction's state. Its slots are (input, weight) forward, and the gradient backward."""
+    """One direction's state: of the input and the weight forward, and the gradient backward."""
 
     amax_history: Tensor
-    """Of shape ``[amax_history_len, slots]``, with the newest amaxes in the last row."""
+    """Of shape ``[amax_history_len, operands]``, with the newest amaxes in the last row."""
     scale: Tensor
     scale_inv: Tensor
 
@@ -42,8 +43,8 @@ class Table:
     @classmethod
     def alone(cls, device: torch.device) -> "Table":
         """For a layer that has no engine, with the default recipe."""
-        config = _config.read({})
-        return cls(_core.Fp8Scales.alone(config), [0], _config.settings(config)["fp8"], device)
+        config = read_config({})
+        return cls(_core.Fp8Scales.alone(config), [0], config.settings()["fp8"], device)
 
     def pull(self) -> None:
         with torch.inference_mode(False):
@@ -79,6 +80,6 @@ class Table:
         scales = self._scales[self.rows[param], :3].clone()
         directions = {"scaling_fwd": slice(0, GRAD), "scaling_bwd": slice(GRAD, None)}
         return {
-            name: Scaling(history[:, slots].contiguous(), scales[slots], 1 / scales[slots])
-            for name, slots in directions.items()
+            name: Scaling(history[:, operands].contiguous(), scales[operands], 1 / scales[operands])
+            for name, operands in directions.items()
         }

@@ -1,4 +1,7 @@
-"""The parts of ``zeroshard.transformers``."""
+"""The parts of ``zeroshard.transformers``.
+
+May import: ``_bridge``, ``_engine``, ``_optim``, ``_params``, ``_ranks``.
+"""
 
 import accelerate  # noqa: F401  (transformers would miss it only later, with advice of its own)
 

@@ -1,6 +1,5 @@
 """Checks ``TrainingArguments``, and hands them to the config."""
 
-import json
 import os
 from typing import Any
 
@@ -56,7 +55,7 @@ def fill(config: _core.Config, args: Any, model: nn.Module, steps: int | None) -
         "hidden_size": _hidden_size(getattr(model, "config", None)),
         "steps": None if steps is None else [args.get_warmup_steps(steps), steps],
     }
-    return config.for_trainer(json.dumps(values))
+    return config.for_trainer(values)
 
 
 def _hidden_size(config: Any) -> int | None:

@@ -7,11 +7,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import _config, _core, _optimizer
-from .._distributed import init_distributed
-from .._engine import Engine
-from .._log import logger
-from .._parts import assemble
+from .. import _core
+from .._bridge.log import logger
+from .._engine.engine import Engine
+from .._engine.parts import assemble
+from .._optim import optimizer as _optimizer
+from .._ranks.distributed import init_distributed
 
 # The model's attribute that ends its engine. It is a function, which a deep copy leaves alone.
 _RELEASE = "_zeroshard_release"
@@ -50,7 +51,7 @@ def start(
     # Accelerate neither moves nor wraps what carries its mark.
     vars(model).update({_RELEASE: release, "_is_accelerate_prepared": True})
     if group.rank() == 0:
-        settings = _config.settings(config)
+        settings = config.settings()
         name = None if settings["optimizer"] or optimizer is None else type(optimizer).__name__
         logger.info(parts.core.summary(name, None if settings["scheduler"] else "the Trainer's"))
     return engine

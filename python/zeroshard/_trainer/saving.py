@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from .. import _state_dict
+from .._params import state_dict as _state_dict
 from .engines import TrainerEngine, has_engine
 
 _STATE = transformers.trainer.TRAINER_STATE_NAME

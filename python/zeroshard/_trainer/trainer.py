@@ -6,9 +6,10 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from .. import _config, _optimizer, _schedule
-from .._config import ConfigLike
-from .._tensors import DTYPES
+from .._bridge.config import ConfigLike, read_config
+from .._bridge.tensors import DTYPES
+from .._optim import optimizer as _optimizer
+from .._optim import schedule as _schedule
 from . import arguments, engines
 from .engines import TrainerEngine, outline
 from .saving import Saving
@@ -27,13 +28,13 @@ class Trainer(Saving):
 
     def __init__(self, *args: Any, zeroshard_config: ConfigLike, **kwargs: Any) -> None:
         self.engine = None
-        self._given_config = _config.read(zeroshard_config)
+        self._given_config = read_config(zeroshard_config)
         super().__init__(*args, **kwargs)
         self._fill_config(None)
 
     def _fill_config(self, steps: int | None) -> None:
         self._config = arguments.fill(self._given_config, self.args, self.model, steps)
-        self._settings = _config.settings(self._config)
+        self._settings = self._config.settings()
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         arguments.check(self.args)

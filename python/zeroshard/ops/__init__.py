@@ -1,4 +1,7 @@
-"""The optimizer classes that scripts import from ``deepspeed.ops``."""
+"""The optimizer classes that scripts import from ``deepspeed.ops``.
+
+May import: ``_optim``.
+"""
 
 from . import adam
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._optimizer import BuiltIn
+from .._optim.optimizer import BuiltIn
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use zeroshard::Config;
 use zeroshard::config::{Choice, Offload, TransportKind};
-use zeroshard::frontend::Param;
 use zeroshard::frontend::comm::MAX_RANKS;
+use zeroshard::frontend::{Hyper, Param, Rule, Updater};
 use zeroshard::plan::{Plan, Runner, show_bytes};
 
 use crate::say;
@@ -86,12 +86,14 @@ pub fn run(args: &Args) -> Result<()> {
         fp8: false,
     };
     let params: Vec<Param> = shapes.into_iter().map(param).collect();
-    let (optimizer, moments) = match &given.optimizer {
-        Some(Choice::BuiltIn(hyper)) => (hyper.rule.name(), hyper.rule.moments().len()),
+    let hyper = match &given.optimizer {
+        Some(Choice::BuiltIn(hyper)) => *hyper,
         _ => {
             notes
                 .push("The config names no built-in optimizer, so Adam's state is assumed.".into());
-            ("Adam", 2)
+            let rule =
+                Rule::Adam { betas: [0.0; 2], eps: 0.0, decoupled: false, bias_correction: true };
+            Hyper { lr: 0.0, weight_decay: 0.0, rule }
         }
     };
     let offloads = [&given.offload_optimizer, &given.offload_param];
@@ -108,10 +110,11 @@ pub fn run(args: &Args) -> Result<()> {
         notes.push("FP8 saves no training state. At stage 3 it gathers less than is shown.".into());
     }
 
-    let moments = vec![Some(moments); params.len()];
+    let (optimizer, updater) = (hyper.rule.name(), Updater::Kernel(hyper));
+    let updaters = vec![Some(&updater); params.len()];
     let plan_at = |stage: u8| -> Result<Plan> {
         let config = config.with("zero_optimization.stage", stage)?;
-        Ok(Plan::new(&params, &moments, config.settings(), (ranks, accumulation), runner))
+        Ok(Plan::new(&params, &updaters, config.settings(), (ranks, accumulation), runner))
     };
     // An offload section that the config's own stage ignores may be incomplete.
     let plans = (0..=3).filter_map(|stage| Some((stage, plan_at(stage).ok()?))).collect::<Vec<_>>();

@@ -57,7 +57,8 @@ impl Mpi {
     }
 
     fn round(&mut self, part: impl Fn(usize) -> Range<usize>) -> Result<()> {
-        let result = self.peers().round(&self.outbox, &self.inboxes, &part);
+        // SAFETY: after an error the spare replaces the outbox, and every inbox reads as empty.
+        let result = unsafe { self.peers().round(&self.outbox, &self.inboxes, &part) };
         self.own = if result.is_ok() { part(self.rank) } else { 0..0 };
         if let Some(spare) = self.spare.take_if(|_| result.is_err()) {
             self.outbox = spare;

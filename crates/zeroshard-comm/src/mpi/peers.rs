@@ -52,8 +52,12 @@ impl Peers {
     }
 
     /// Sends `part(rank)` of `outbox` to each rank, and receives as much into its one of `inboxes`.
-    /// After an error, MPI may still be using them all.
-    pub fn round(
+    ///
+    /// # Safety
+    ///
+    /// After an error MPI may still be using them, so the outbox must never be written again, nor
+    /// the inboxes read. The same holds after [`leave`](Self::leave).
+    pub unsafe fn round(
         &mut self,
         outbox: &Memory,
         inboxes: &[Memory],
@@ -63,8 +67,11 @@ impl Peers {
             return Err(Error::Aborted(failure.clone()));
         }
         let start = |peer: &mut Peer| {
-            peer.receive = Some(self.wire.receive(peer.rank, &peer.inbox)?);
-            peer.sends.push(Some(self.wire.send(peer.rank, DATA, outbox, part(peer.rank))?));
+            // SAFETY: the round waits for both transfers, and if it fails the caller keeps off.
+            unsafe {
+                peer.receive = Some(self.wire.receive(peer.rank, &peer.inbox)?);
+                peer.sends.push(Some(self.wire.send(peer.rank, DATA, outbox, part(peer.rank))?));
+            }
             Ok(())
         };
         let started = self.peers.iter_mut().try_for_each(start);
@@ -101,7 +108,8 @@ impl Peers {
         self.tell_all(EXIT, &[])?;
         let listen = |wire: &mut Wire, peer: &mut Peer| {
             if !peer.exited && peer.receive.is_none() {
-                peer.receive = Some(wire.receive(peer.rank, &peer.inbox)?);
+                // SAFETY: the process is exiting, and `failure` refuses any further round.
+                peer.receive = Some(unsafe { wire.receive(peer.rank, &peer.inbox) }?);
             }
             Ok(())
         };
@@ -113,7 +121,9 @@ impl Peers {
         let mut memory = Memory::zeroed(message.len().max(1))?;
         memory.bytes_mut()[..message.len()].copy_from_slice(message);
         for peer in &mut self.peers {
-            peer.sends.push(Some(self.wire.send(peer.rank, tag, &memory, 0..message.len())?));
+            // SAFETY: `memory` is not written again.
+            let send = unsafe { self.wire.send(peer.rank, tag, &memory, 0..message.len()) };
+            peer.sends.push(Some(send?));
         }
         Ok(())
     }

@@ -37,8 +37,12 @@ impl Wire {
         Ok(Self(copy))
     }
 
-    /// Starts to send `bytes` of `memory`, which must not be written until that has finished.
-    pub fn send(
+    /// Starts to send `bytes` of `memory`.
+    ///
+    /// # Safety
+    ///
+    /// They must not be written until the transfer has finished.
+    pub unsafe fn send(
         &mut self,
         to: usize,
         tag: c_int,
@@ -53,9 +57,12 @@ impl Wire {
         })
     }
 
-    /// Starts to receive the next message of `from`, whatever its tag, into `memory`, which must
-    /// not be read until that has finished.
-    pub fn receive(&mut self, from: usize, memory: &Alias) -> Result<Transfer> {
+    /// Starts to receive the next message of `from`, whatever its tag, into `memory`.
+    ///
+    /// # Safety
+    ///
+    /// It must not be used until the transfer has finished.
+    pub unsafe fn receive(&mut self, from: usize, memory: &Alias) -> Result<Transfer> {
         let comm = self.0.as_raw();
         let (address, len, from) = (memory.address().cast(), int(memory.size())?, int(from)?);
         // SAFETY: the bytes are those of `memory`, which the transfer keeps mapped.

@@ -35,7 +35,7 @@ pub struct Shm {
     /// barrier, which no rank reaches while it still reads.
     boxes: Shared,
     /// Which of the two is filled next.
-    turn: usize,
+    next_box: usize,
     /// Where in a rank's boxes the last round's bytes for this rank are.
     received: Range<usize>,
 }
@@ -53,7 +53,7 @@ impl Shm {
         let mut star = Star::connect(job, timeout)?;
         let barrier = Barrier::new(star.share_file(barrier::file_size(job.size))?, job, timeout)?;
         let boxes = share(&mut star, job, 2 * OUTBOX.max(LANE * job.size))?;
-        Ok(Self { job, star, barrier, boxes, turn: 0, received: 0..0 })
+        Ok(Self { job, star, barrier, boxes, next_box: 0, received: 0..0 })
     }
 
     fn capacity(&self) -> usize {
@@ -61,10 +61,13 @@ impl Shm {
     }
 
     fn round(&mut self, offset: usize, len: usize) -> Result<()> {
+        // After a failed wait, nothing says that the others have stopped writing.
+        self.received = 0..0;
+        assert!(offset.saturating_add(len) <= self.capacity(), "a round must fit the outbox");
         self.barrier.wait()?;
-        let start = self.turn * self.capacity() + offset;
+        let start = self.next_box * self.capacity() + offset;
         self.received = start..start + len;
-        self.turn ^= 1;
+        self.next_box ^= 1;
         Ok(())
     }
 }
@@ -101,7 +104,7 @@ impl Transport for Shm {
 
     fn outbox(&mut self) -> &mut [u8] {
         let capacity = self.capacity();
-        &mut self.boxes.own.bytes_mut()[self.turn * capacity..][..capacity]
+        &mut self.boxes.own.bytes_mut()[self.next_box * capacity..][..capacity]
     }
 
     fn all_gather(&mut self, len: usize) -> Result<()> {
@@ -113,8 +116,12 @@ impl Transport for Shm {
     }
 
     fn inbox(&self, source: usize) -> &[u8] {
-        let peer = self.boxes.peers[source].as_ref();
-        &peer.map_or(self.boxes.own.bytes(), PeerMemory::bytes)[self.received.clone()]
+        match &self.boxes.peers[source] {
+            // SAFETY: the peer refills this box only after the next barrier, and this rank needs
+            // `&mut self` to arrive there.
+            Some(peer) => unsafe { peer.bytes(&self.received) },
+            None => &self.boxes.own.bytes()[self.received.clone()],
+        }
     }
 
     fn share(&mut self, len: usize) -> Result<Shared> {

@@ -34,7 +34,7 @@ pub fn export(
         Extras { keys: manifest.keys.clone(), buffers, files: carried, ..Extras::default() };
     let params = manifest.params.iter().map(|p| (&*p.name, p.dtype.map(|_| &*p.shape)));
     let (mut file, sources) = ModelFile::create(folder, dtype, params, &extras, progress)?;
-    let mut room = Vec::new();
+    let mut scratch = Vec::new();
     for source in sources {
         match source {
             Source::Buffer(buffer) => file.write_buffer(buffer)?,
@@ -42,7 +42,7 @@ pub fn export(
                 let param = &manifest.params[param];
                 for start in (0..param.numel()).step_by(CHUNK) {
                     let range = start..param.numel().min(start + CHUNK);
-                    file.write(&param.name, files.read(param, Kind::Weight, range, &mut room)?)?;
+                    file.write(&param.name, files.read(param, Kind::Weight, range, &mut scratch)?)?;
                 }
             }
         }
@@ -91,7 +91,7 @@ pub(crate) struct ModelFile {
     folder: PathBuf,
     dtype: Dtype,
     meter: Meter,
-    room: Vec<f32>,
+    scratch: Vec<f32>,
 }
 
 impl ModelFile {
@@ -131,7 +131,7 @@ impl ModelFile {
         file.write(&header)?;
         let total = entries.iter().map(Entry::bytes).sum();
         let meter = progress.start(format!("writing {}", folder.display()), 0, total);
-        Ok((Self { file, folder: folder.to_owned(), dtype, meter, room: Vec::new() }, sources))
+        Ok((Self { file, folder: folder.to_owned(), dtype, meter, scratch: Vec::new() }, sources))
     }
 
     /// Appends the next elements of the parameter `name`.
@@ -139,9 +139,9 @@ impl ModelFile {
         for start in (0..values.numel()).step_by(CHUNK) {
             let chunk = values.slice(start..values.numel().min(start + CHUNK));
             if self.dtype == Dtype::F16 {
-                check_fp16(name, cast(chunk, Dtype::F32, &mut self.room))?;
+                check_fp16(name, cast(chunk, Dtype::F32, &mut self.scratch))?;
             }
-            let bytes = cast(chunk, self.dtype, &mut self.room).bytes();
+            let bytes = cast(chunk, self.dtype, &mut self.scratch).bytes();
             self.file.write(bytes)?;
             self.meter.add(bytes.len());
         }

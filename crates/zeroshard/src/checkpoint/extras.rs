@@ -104,8 +104,8 @@ impl Tensor<'_> {
     pub(crate) fn to_floats(&self, dtype: Dtype) -> Option<Tensor<'static>> {
         let aligned: Vec<f32> = bytemuck::pod_collect_to_vec(&self.bytes);
         let from = &bytemuck::cast_slice(&aligned)[..self.bytes.len()];
-        let mut room = Vec::new();
-        let bytes = cast(Floats::new(float_type(self.dtype)?, from), dtype, &mut room).bytes();
+        let mut scratch = Vec::new();
+        let bytes = cast(Floats::new(float_type(self.dtype)?, from), dtype, &mut scratch).bytes();
         let (dtype, shape) = (tensor_type(dtype), self.shape.clone());
         Some(Tensor { dtype, shape, bytes: bytes.to_vec().into() })
     }
@@ -123,21 +123,21 @@ pub(super) fn float_type(dtype: TensorType) -> Option<Dtype> {
     [Dtype::F32, Dtype::Bf16, Dtype::F16].into_iter().find(|&float| tensor_type(float) == dtype)
 }
 
-/// `len` bytes of `room`, aligned for any float format.
-pub(super) fn bytes_in(room: &mut Vec<f32>, len: usize) -> &mut [u8] {
-    if room.len() < len.div_ceil(4) {
-        *room = Vec::new();
-        *room = vec![0.0; len.div_ceil(4)];
+/// `len` bytes of `scratch`, aligned for any float format.
+pub(super) fn bytes_in(scratch: &mut Vec<f32>, len: usize) -> &mut [u8] {
+    if scratch.len() < len.div_ceil(4) {
+        *scratch = Vec::new();
+        *scratch = vec![0.0; len.div_ceil(4)];
     }
-    &mut bytemuck::cast_slice_mut(room)[..len]
+    &mut bytemuck::cast_slice_mut(scratch)[..len]
 }
 
-/// `values` in `dtype`: themselves, or a copy in `room`.
-pub(crate) fn cast<'a>(values: Floats<'a>, dtype: Dtype, room: &'a mut Vec<f32>) -> Floats<'a> {
+/// `values` in `dtype`: themselves, or a copy in `scratch`.
+pub(crate) fn cast<'a>(values: Floats<'a>, dtype: Dtype, scratch: &'a mut Vec<f32>) -> Floats<'a> {
     if values.dtype() == dtype {
         return values;
     }
-    let bytes = bytes_in(room, values.numel() * dtype.size());
+    let bytes = bytes_in(scratch, values.numel() * dtype.size());
     Cpu::best().cast(values, FloatsMut::new(dtype, bytes));
     Floats::new(dtype, bytes)
 }

@@ -12,7 +12,7 @@ use zeroshard_kernels::Dtype;
 use super::disk::{self, damaged};
 use super::extras::Key;
 use crate::error::{Error, Result};
-use crate::scaler::Scaler;
+use crate::numerics::Scaler;
 
 pub const MANIFEST: &str = "zeroshard-checkpoint.json";
 
@@ -122,8 +122,8 @@ impl SavedParam {
     fn is_possible(&self, files: &[Seal]) -> bool {
         let most = self.shape.iter().try_fold(4_usize, |bytes, &len| bytes.checked_mul(len.max(1)));
         let covered = self.cuts.iter().try_fold(0, |at, &Cut(rank, start, end)| {
-            let room = files.get(rank)?.bytes / self.dtype?.size() as u64;
-            (start == at && end > start && (end - start) as u64 <= room).then_some(end)
+            let capacity = files.get(rank)?.bytes / self.dtype?.size() as u64;
+            (start == at && end > start && (end - start) as u64 <= capacity).then_some(end)
         });
         let mut holders = self.optimizer.iter().flat_map(|state| state.tensors.values());
         most.is_some()

@@ -2,18 +2,22 @@
 //!
 //! A checkpoint is a folder with one safetensors file for each rank that saved it, and a manifest
 //! whose arrival commits it. Nothing here communicates; the engine's save and load do that.
+//!
+//! May import: `monitor`, `numerics`.
 
 mod disk;
 mod draft;
 mod export;
 mod extras;
 #[cfg(test)]
-mod faults;
+pub(crate) mod faults;
 mod folder;
 mod manifest;
 mod options;
+pub mod pretrained;
 mod reader;
 mod shard;
+pub(crate) mod state_dict;
 
 pub use safetensors::Dtype as TensorType;
 
@@ -29,4 +33,4 @@ pub use self::options::{LoadOptions, SaveOptions};
 pub use self::reader::Checkpoint;
 pub(crate) use self::reader::Files;
 pub(crate) use self::shard::{Entry, Kind, ShardWriter};
-pub use crate::progress::{Meter, Progress};
+pub use crate::monitor::{Meter, Progress};

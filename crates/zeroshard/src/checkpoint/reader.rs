@@ -119,8 +119,8 @@ impl Files {
         let path = self.path_of(rank);
         Ok(match self.open.entry(rank) {
             hash_map::Entry::Occupied(open) => open.into_mut(),
-            hash_map::Entry::Vacant(room) => {
-                room.insert(ShardReader::open(path, Some(&self.seals[rank]))?)
+            hash_map::Entry::Vacant(vacant) => {
+                vacant.insert(ShardReader::open(path, Some(&self.seals[rank]))?)
             }
         })
     }
@@ -164,16 +164,16 @@ impl Files {
         Ok(())
     }
 
-    /// The elements in `range` of a weight or moment, read into `room`.
+    /// The elements in `range` of a weight or moment, read into `scratch`.
     pub fn read<'a>(
         &mut self,
         param: &SavedParam,
         kind: Kind<'_>,
         range: Range<usize>,
-        room: &'a mut Vec<f32>,
+        scratch: &'a mut Vec<f32>,
     ) -> Result<Floats<'a>> {
         let dtype = param.dtype_of(kind);
-        let (bytes, mut at) = (bytes_in(room, range.len() * dtype.size()), 0);
+        let (bytes, mut at) = (bytes_in(scratch, range.len() * dtype.size()), 0);
         self.visit(param, kind, range, |part| {
             let part = part.bytes();
             bytes[at..][..part.len()].copy_from_slice(part);

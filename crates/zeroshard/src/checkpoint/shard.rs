@@ -111,7 +111,7 @@ pub struct ShardWriter {
     meter: Meter,
     block: Xxh3Default,
     /// The bytes that the current block still lacks.
-    room: usize,
+    left: usize,
     table: Vec<u8>,
 }
 
@@ -122,18 +122,18 @@ impl ShardWriter {
         let header = header(&entries)?;
         let mut file = NewFile::create(path)?;
         file.write(&header)?;
-        Ok(Self { file, meter, block: Xxh3Default::new(), room: BLOCK, table: Vec::new() })
+        Ok(Self { file, meter, block: Xxh3Default::new(), left: BLOCK, table: Vec::new() })
     }
 
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             let part;
-            (part, bytes) = bytes.split_at(bytes.len().min(self.room));
+            (part, bytes) = bytes.split_at(bytes.len().min(self.left));
             self.block.update(part);
             self.file.write(part)?;
             self.meter.add(part.len());
-            self.room -= part.len();
-            if self.room == 0 {
+            self.left -= part.len();
+            if self.left == 0 {
                 self.end_block();
             }
         }
@@ -142,11 +142,11 @@ impl ShardWriter {
 
     fn end_block(&mut self) {
         self.table.extend(std::mem::take(&mut self.block).digest().to_le_bytes());
-        self.room = BLOCK;
+        self.left = BLOCK;
     }
 
     pub fn finish(mut self) -> Result<()> {
-        if self.room < BLOCK {
+        if self.left < BLOCK {
             self.end_block();
         }
         self.file.write(&self.table)?;
@@ -217,9 +217,9 @@ impl ShardReader {
     }
 
     fn read_block(&mut self, index: usize) -> Result<&[u8]> {
-        let ((room, held), start) = (&mut self.block, self.data.start + index * BLOCK);
-        room.resize(BLOCK.min(self.data.len()).div_ceil(4), 0.0);
-        let block = &mut bytemuck::cast_slice_mut(room)[..BLOCK.min(self.data.end - start)];
+        let ((scratch, held), start) = (&mut self.block, self.data.start + index * BLOCK);
+        scratch.resize(BLOCK.min(self.data.len()).div_ceil(4), 0.0);
+        let block = &mut bytemuck::cast_slice_mut(scratch)[..BLOCK.min(self.data.end - start)];
         if held.take() != Some(index) {
             let read = self.file.read_exact_at(block, start as u64);
             read.map_err(|error| unreadable(&self.path, error))?;

@@ -6,7 +6,7 @@ use super::document::{self, MAX_DEPTH, Node, Section, excerpt};
 use super::entries::{Entries, Entry};
 use super::keys;
 use super::kind::{Kind, same};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Sets the dotted `key` in the `document` that gave `entries`, in place of every spelling of it.
 pub fn set(document: &mut Section, entries: &Entries, key: &str, value: &Value) -> Result<()> {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::document::{Origin, excerpt};
 use super::keys::{self, Effect, Key};
 use super::kind::Kind;
-use crate::Error;
+use crate::error::Error;
 
 /// One key of a document.
 #[derive(Clone, Debug)]

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use serde_json::{Number, Value};
 
 use super::document::{MAX_DEPTH, Member, Node, Origin, Section, excerpt};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Parses a whole config, whose lines end with `\n`. The outer braces are optional.
 pub fn parse(text: &str, origin: &Origin) -> Result<Section> {

@@ -1,5 +1,7 @@
 //! Reads a DeepSpeed config: bytes to a document, the document against the table of keys, and
 //! the keys to [`Settings`].
+//!
+//! May import: nothing.
 
 mod batch;
 mod document;
@@ -8,6 +10,7 @@ mod entries;
 mod hjson;
 mod keys;
 mod kind;
+pub mod lr_schedule;
 mod optimizer;
 mod read;
 #[cfg(test)]
@@ -29,7 +32,8 @@ pub use self::trainer::TrainerArguments;
 
 use self::document::{MAX_BYTES, Origin, Section};
 use self::entries::Entries;
-use crate::{Error, Result, text};
+use crate::error::{Error, Result};
+use crate::text;
 
 /// A checked DeepSpeed config. The default is the empty one, `{}`.
 ///

@@ -6,7 +6,7 @@ use zeroshard_kernels::{Hyper, Rule};
 use super::entries::Entries;
 use super::keys::OPTIMIZERS;
 use super::settings::Choice;
-use crate::Result;
+use crate::error::Result;
 
 pub const WEIGHT_DECAY: &str = "optimizer.params.weight_decay";
 pub const BETAS: &str = "optimizer.params.betas";

@@ -7,7 +7,7 @@ use super::entries::{Entries, Entry};
 use super::keys::{self, Effect, Key};
 use super::kind::{Kind, is_auto, same};
 use super::{optimizer, scheduler};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The most problems that one error lists.
 const MAX_PROBLEMS: usize = 5;

@@ -11,7 +11,7 @@ use super::settings::{
     TransportKind,
 };
 use super::{batch, optimizer, scheduler};
-use crate::Result;
+use crate::error::Result;
 
 pub fn settings(keys: &Entries) -> Result<Settings> {
     let size = |path: &str| keys.whole(path).map(|n| usize::try_from(n).unwrap_or(usize::MAX));

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::entries::Entries;
 use super::keys::SCHEDULES;
 use super::settings::Choice;
-use crate::lr_schedule::{Cycle, LrSchedule, PerGroup, Ramp};
-use crate::{Error, Result};
+use crate::config::lr_schedule::{Cycle, LrSchedule, PerGroup, Ramp};
+use crate::error::{Error, Result};
 
 /// The built-in schedule that `name` means.
 pub fn built_in(name: &str) -> Option<&'static str> {

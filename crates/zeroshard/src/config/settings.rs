@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use zeroshard_kernels::{Dtype, Hyper};
 
-use crate::lr_schedule::LrSchedule;
+use crate::config::lr_schedule::LrSchedule;
 
 /// The settings that the engine and its front ends act on.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -63,6 +63,13 @@ pub struct Settings {
     pub timeout: Duration,
     /// What rank 0 says after a step.
     pub monitor: MonitorSettings,
+}
+
+impl Settings {
+    /// Whether any state is offloaded. The update then runs on the host.
+    pub fn offloads(&self) -> bool {
+        self.offload_optimizer != Offload::None || self.offload_param != Offload::None
+    }
 }
 
 /// What rank 0 says after a step.

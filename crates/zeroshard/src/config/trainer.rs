@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Choice, Config};
-use crate::Result;
-use crate::frontend::{Hyper, Rule};
+use crate::error::Result;
+use zeroshard_kernels::{Hyper, Rule};
 
 /// What a Trainer knows of its run.
 #[derive(Clone, Debug, Deserialize)]

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use super::Engine;
 use crate::checkpoint::{Tensor, TensorType, Tensors};
 use crate::error::Result;
-use crate::fp8::{OPERANDS, Operand, Scales};
-use crate::world::lock;
+use crate::numerics::fp8::{OPERANDS, Operand, Scales};
+use crate::sync::lock;
 
 impl Engine {
     /// The scales of the FP8 layers. A front end casts with them, and tells them what it sees.
@@ -15,15 +15,14 @@ impl Engine {
     }
 
     /// Finds the amax of those of `params` that owners cast in pieces, now that they have changed.
-    pub(super) fn measure_fp8_weights(&self, call: &str, params: &[usize]) -> Result<()> {
+    pub(super) async fn measure_fp8_weights(&self, call: &str, params: &[usize]) -> Result<()> {
         let mut params = params.to_vec();
-        params.retain(|&param| self.layout.bucket_of(param).fp8);
+        params.retain(|&param| self.layout.bucket_of(param).fp8_gather.is_some());
         if params.is_empty() {
             return Ok(());
         }
-        let mut channel = self.channel();
-        let own = channel.execute(self.id, call, |executor| executor.amaxes(&params))?;
-        let all = channel.exchange(call, &own)?;
+        let own = self.execute(async |executor| executor.amaxes(&params).await).await?;
+        let all = self.together(call).share(&own).await?;
         for (index, &param) in params.iter().enumerate() {
             lock(&self.fp8).set_weight_amax(param, all.iter().map(|amaxes| amaxes[index]));
         }

@@ -1,52 +1,48 @@
 //! One sharded model on one rank: the calls that a front end makes.
 //!
-//! `pass` has forward and backward, `step` the update, and `state` reading and writing weights.
+//! `pass` has forward and backward, `step` the update, and `state` reading and writing weights. A
+//! call that may need the front end is an `async fn`; `executor/mailbox.rs` says how it is driven.
+//!
+//! May import: `checkpoint`, `config`, `executor`, `layout`, `memory`, `monitor`, `numerics`, `ranks`,
+//! `schedule`, `store`.
 
 mod checkpoint;
 mod fp8;
 mod memory;
 mod pass;
+mod skips;
 mod start;
 mod state;
 mod step;
+mod summary;
 mod writes;
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
-use zeroshard_kernels::Hyper;
-
-pub use self::state::LocalState;
-pub use self::step::{StepReport, Update};
-use crate::channel::Channel;
-use crate::config::{Batch, Config, Settings};
-use crate::fp8::Scales;
-use crate::layout::Layout;
+pub use self::step::Update;
+use crate::config::{Batch, Choice, Config, Settings};
+use crate::error::Result;
+use crate::executor::Executor;
+use crate::layout::{Layout, Param};
 use crate::memory::Runner;
-use crate::model::Param;
 use crate::monitor::Monitor;
-use crate::scaler::Scaler;
-use crate::window::Window;
-use crate::world::World;
+use crate::numerics::fp8::Scales;
+use crate::numerics::{Scaler, Updater};
+use crate::ranks::{Driver, Together, World};
+use crate::schedule::Passes;
 
 /// What a front end tells the engine about a model.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Model {
     /// Its parameters, in its own order.
     pub params: Vec<Param>,
-    /// Its optimizer's groups.
-    pub hypers: Hypers,
+    /// The updater of each parameter group.
+    pub updaters: Vec<Updater>,
+    /// Whether the engine applies the config's schedule. If not, the front end
+    /// [sets](Engine::set_updaters) the rates.
+    pub scheduled: bool,
     /// Whether it computes on the engine's own memory for kept weights, and not on a copy.
     pub views: bool,
-}
-
-/// Where the hyperparameters of the groups come from.
-#[derive(Clone, Debug)]
-pub enum Hypers {
-    /// These, with the config's schedule applied by the engine.
-    Scheduled(Vec<Hyper>),
-    /// These, until the front end [sets](Engine::set_hypers) others. Empty if there is no
-    /// optimizer, or one without kernels.
-    Live(Vec<Hyper>),
 }
 
 /// One sharded model on one rank.
@@ -57,12 +53,8 @@ pub struct Engine {
     batch: Batch,
     layout: Arc<Layout>,
     runner: Runner,
-    /// The link's name, and whether it shares memory.
-    link: (&'static str, bool),
-    hypers: Hypers,
-    window: Window,
-    /// Which parameters have gradients that this rank has summed but not yet reduced.
-    held: Vec<bool>,
+    updaters: Vec<Updater>,
+    scheduled: bool,
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
@@ -124,36 +116,65 @@ impl Engine {
         self.progress.scaler.scale
     }
 
-    /// The hyperparameters that the next step will use.
-    pub fn hypers(&self) -> Vec<Hyper> {
-        match &self.hypers {
-            Hypers::Live(hypers) => hypers.clone(),
-            Hypers::Scheduled(bases) => {
-                step::scheduled(self.settings(), bases, self.schedule_steps())
+    /// Each group's updater, as the next step will use it.
+    pub fn updaters(&self) -> Vec<Updater> {
+        let mut updaters = self.updaters.clone();
+        if let (true, Some(Choice::BuiltIn(schedule))) =
+            (self.scheduled, &self.settings().scheduler)
+        {
+            for (group, updater) in updaters.iter_mut().enumerate() {
+                updater.follow(|base| schedule.at(self.schedule_steps(), group, base));
             }
         }
+        updaters
     }
 
-    /// Replaces the hyperparameters of all groups.
-    pub fn set_hypers(&mut self, hypers: Vec<Hyper>) {
-        self.hypers = Hypers::Live(hypers);
+    /// Replaces the updaters of all groups.
+    pub fn set_updaters(&mut self, updaters: Vec<Updater>) {
+        self.updaters = updaters;
     }
 
-    /// The names of `param`'s moments, or `None` if it has no training state.
-    fn moments(&self, param: usize, hypers: &[Hyper]) -> Option<&'static [&'static str]> {
-        let Param { group, frozen, .. } = self.layout.params[param];
-        let group = group.filter(|_| !frozen || self.progress.counts[param] > 0)?;
-        Some(hypers.get(group).map_or(&[], |hyper| hyper.rule.moments()))
+    /// The updater of `param`'s group, if it has one.
+    fn updater(&self, param: usize) -> Option<&Updater> {
+        self.updaters.get(self.layout.params[param].group?)
     }
 
-    fn shares_memory(&self) -> bool {
-        self.link.1
+    /// The same, unless `param` has been frozen from the start, and so has no training state.
+    fn trained_by(&self, param: usize) -> Option<&Updater> {
+        self.updater(param).filter(|_| !self.is_untouched(param))
     }
 
-    fn channel(&self) -> MutexGuard<'_, Channel> {
-        let mut channel = self.world.channel();
-        channel.link.set_timeout(self.settings().timeout);
-        channel
+    /// Whether `param` is not trained and never was.
+    fn is_untouched(&self, param: usize) -> bool {
+        let spec = &self.layout.params[param];
+        (spec.frozen || spec.group.is_none()) && self.progress.counts[param] == 0
+    }
+
+    fn driver(&self) -> async_lock::MutexGuard<'_, Driver> {
+        let mut driver = self.world.driver();
+        driver.set_timeout(self.settings().timeout);
+        driver
+    }
+
+    /// Looks at this engine's part of the schedule.
+    fn passes<T>(&self, look: impl FnOnce(&mut Passes) -> T) -> T {
+        look(self.world.driver().schedule.engine(self.id))
+    }
+
+    /// Has the executor do something that the other ranks may be waiting on.
+    async fn execute<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Executor) -> zeroshard_comm::Result<T>,
+    ) -> Result<T> {
+        let mut driver = self.driver();
+        let outcome = work(driver.executor(self.id)).await;
+        driver.guard(outcome)
+    }
+
+    /// This engine's call named `call`, which every rank must make.
+    fn together<'a>(&'a self, call: &'a str) -> Together<'a> {
+        self.world.driver().set_timeout(self.settings().timeout);
+        Together { engine: Some(self.id), ..self.world.together(call) }
     }
 }
 

@@ -5,17 +5,16 @@ use zeroshard_kernels::{Cpu, Floats, FloatsMut};
 
 use super::Engine;
 use crate::error::{Error, Result};
-use crate::executor::Slot;
+use crate::store::MASTER;
 
 const CALL: &str = "a write to sharded weights";
 
 impl Engine {
     /// Takes this rank's piece from `whole`, the weight as the model now has it. An element that
     /// wasn't written keeps its master's low bits. Returns whether any element was.
-    pub fn adopt(&self, param: usize, whole: Floats<'_>) -> Result<bool> {
-        let seen = whole.slice(self.layout.piece(param, self.world.rank()).range);
-        let mut masters =
-            self.channel().execute(self.id, CALL, |executor| executor.read(param, Slot::Weight))?;
+    pub async fn adopt(&self, param: usize, whole: Floats<'_>) -> Result<bool> {
+        let seen = whole.slice(self.own_range(param));
+        let mut masters = self.read_piece(param, MASTER).await?;
         let (mut before, mut after) = (vec![0.0f32; masters.len()], vec![0.0f32; masters.len()]);
         let rounded = &mut bytemuck::cast_slice_mut(&mut after)[..seen.bytes().len()];
         Cpu::best().cast(masters.as_slice().into(), FloatsMut::new(seen.dtype(), rounded));
@@ -28,17 +27,17 @@ impl Engine {
             }
         }
         if changed {
-            self.write_piece(param, Slot::Weight, masters.as_slice().into())?;
+            self.write_piece(param, MASTER, masters.as_slice().into()).await?;
         }
         Ok(changed)
     }
 
     /// [`adopt`](Self::adopt) for gathered copies of sharded weights, which every rank must have
     /// written alike. Returns whether any element changed.
-    pub fn adopt_together(&self, writes: &[(usize, Floats<'_>)]) -> Result<bool> {
+    pub async fn adopt_together(&self, writes: &[(usize, Floats<'_>)]) -> Result<bool> {
         let hashes: Vec<_> =
             writes.iter().map(|(param, whole)| (*param, xxh3_64(whole.bytes()))).collect();
-        let all = self.channel().together(Some(self.id), CALL, &hashes)?;
+        let all = self.together(CALL).share(&hashes).await?;
         if let Some(other) = all.iter().position(|hashes| *hashes != all[0]) {
             let mut either = all[0].iter().chain(&all[other]);
             let odd = either.find(|write| !all[0].contains(write) || !all[other].contains(write));
@@ -51,9 +50,9 @@ impl Engine {
         }
         let mut changed = false;
         for &(param, whole) in writes {
-            changed |= self.adopt(param, whole)?;
+            changed |= self.adopt(param, whole).await?;
         }
-        self.publish(CALL, &writes.iter().map(|&(param, _)| param).collect::<Vec<_>>())?;
-        Ok(self.channel().exchange(CALL, &changed)?.contains(&true))
+        self.publish(CALL, &writes.iter().map(|&(param, _)| param).collect::<Vec<_>>()).await?;
+        Ok(self.together(CALL).share(&changed).await?.contains(&true))
     }
 }

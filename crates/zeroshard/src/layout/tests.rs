@@ -38,12 +38,15 @@ fn settings() -> impl Strategy<Value = Settings> {
 }
 
 fn layouts() -> impl Strategy<Value = (Layout, Settings)> {
-    (params(), settings(), 1..=9usize)
-        .prop_map(|(params, settings, ranks)| (Layout::new(params, &settings, ranks), settings))
+    (params(), settings(), 1..=9usize, 1..=2usize).prop_map(
+        |(params, settings, shard, replicate)| {
+            (Layout::new(params, &settings, Mesh { shard, replicate }), settings)
+        },
+    )
 }
 
 fn pieces(layout: &Layout, param: usize) -> Vec<Piece> {
-    (0..layout.ranks).map(|rank| layout.piece(param, rank)).collect()
+    (0..layout.mesh.shard).map(|rank| layout.piece(param, rank)).collect()
 }
 
 /// Whether `ranges` lie within `len` and share no element.
@@ -78,9 +81,22 @@ proptest! {
     }
 
     #[test]
+    fn replicas_own_the_same_pieces_and_count_once((layout, _) in layouts()) {
+        for (index, param) in layout.params.iter().enumerate() {
+            let ranks = 0..layout.mesh.size();
+            let counted = ranks.clone().filter(|&rank| layout.counts(index, rank));
+            let numel: usize = counted.map(|rank| layout.piece(index, rank).range.len()).sum();
+            prop_assert_eq!(numel, param.numel());
+            for rank in ranks.skip(layout.mesh.shard) {
+                prop_assert_eq!(layout.piece(index, rank), layout.piece(index, rank - layout.mesh.shard));
+            }
+        }
+    }
+
+    #[test]
     fn pieces_fit_their_shard_and_never_overlap((layout, _) in layouts()) {
         for (index, bucket) in layout.buckets.iter().enumerate() {
-            let lens = (0..layout.ranks).map(|rank| layout.shard_len(index, rank));
+            let lens = (0..layout.mesh.shard).map(|rank| layout.shard_len(index, rank));
             prop_assert_eq!(lens.clone().max(), Some(bucket.shard_len));
             for (rank, len) in lens.enumerate() {
                 let pieces = bucket.params.iter().map(|&param| layout.piece(param, rank));
@@ -140,7 +156,7 @@ proptest! {
                 }
                 start += layout.params[param].numel();
             }
-            prop_assert_eq!(bucket.shard_len, start.div_ceil(layout.ranks));
+            prop_assert_eq!(bucket.shard_len, start.div_ceil(layout.mesh.shard));
         }
     }
 
@@ -148,7 +164,7 @@ proptest! {
     fn tensor_cuts_each_parameter_into_equal_padded_pieces((layout, _) in layouts()) {
         for (index, param) in layout.params.iter().enumerate() {
             if layout.bucket_of(index).cut == Some(LayoutKind::Tensor) {
-                let len = param.numel().div_ceil(layout.ranks);
+                let len = param.numel().div_ceil(layout.mesh.shard);
                 for (rank, piece) in pieces(&layout, index).into_iter().enumerate() {
                     prop_assert_eq!(piece.padded_len, len);
                     prop_assert_eq!(piece.range.start, param.numel().min(rank * len));
@@ -159,11 +175,11 @@ proptest! {
 
     #[test]
     fn whole_gives_each_parameter_to_the_least_loaded_rank((layout, _) in layouts()) {
-        let mut loads = [vec![0; layout.ranks], vec![0; layout.ranks]];
+        let mut loads = [vec![0; layout.mesh.shard], vec![0; layout.mesh.shard]];
         for (index, param) in layout.params.iter().enumerate() {
             if layout.bucket_of(index).cut == Some(LayoutKind::Whole) {
                 let loads = &mut loads[usize::from(param.frozen)];
-                let least = (0..layout.ranks).min_by_key(|&rank| (loads[rank], rank)).unwrap();
+                let least = (0..layout.mesh.shard).min_by_key(|&rank| (loads[rank], rank)).unwrap();
                 prop_assert_eq!(layout.piece(index, least).range, 0..param.numel());
                 loads[least] += param.numel();
             }

@@ -1,21 +1,45 @@
-//! What rank 0 says after a step: log lines, and curves for TensorBoard and in CSV files.
+//! What rank 0 says: progress, and after a step log lines and curves for TensorBoard or CSV files.
 //!
 //! The curves have DeepSpeed's names and its axis of samples, so that existing dashboards go on.
+//!
+//! May import: `config`.
 
+mod clock;
 mod csv;
+mod progress;
 mod tensorboard;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+use self::clock::Totals;
+pub use self::clock::{Activity, Clock};
 use self::csv::CsvFiles;
+pub use self::progress::{Meter, Progress};
 use self::tensorboard::EventFile;
-use crate::clock::{Activity, Clock, Totals};
 use crate::config::{LossScale, MonitorSettings, Settings};
-use crate::engine::StepReport;
+
+/// What one optimizer step did. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The step's number, from 1. Skipped steps count.
+    pub step: u64,
+    /// The mean loss over ranks and micro-batches, weighted as the gradient is. `None` if no loss
+    /// passed through the engine.
+    pub loss: Option<f64>,
+    /// The learning rate of the first parameter group.
+    pub lr: f64,
+    /// The norm of the whole averaged gradient, before clipping. Infinite if the step was skipped.
+    pub grad_norm: f64,
+    /// The loss scale that made the gradient.
+    pub loss_scale: f64,
+    /// Why the weights were left as they were, if they were.
+    pub skipped: Option<String>,
+}
 
 /// Somewhere to write curves.
-trait Sink: Send {
+trait Sink: Send + Sync {
     /// Adds a point at `x` to each of the named curves.
     fn write(&mut self, x: u64, points: &[(String, f64)]) -> io::Result<()>;
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 use zeroshard::SaveOptions;
 use zeroshard::checkpoint::{Checkpoint, Progress, TensorType, export};
-use zeroshard::frontend::{Dtype, Slot};
+use zeroshard::frontend::{Dtype, FutureExt, MASTER};
 
 use crate::extras::extras;
 use crate::harness::*;
@@ -19,9 +19,9 @@ fn an_export_has_every_key_and_equals_what_the_engine_writes() {
     let weights = on_ranks(3, |world| {
         let (mut engine, extras) =
             (trained(world, &config(3, "flat", "bf16"), 2), extras(world.rank()));
-        engine.save_checkpoint(&path("saves"), &SaveOptions::new(), &extras).unwrap();
+        engine.save_checkpoint(&path("saves"), &SaveOptions::new(), &extras).block_on().unwrap();
         for dtype in [Dtype::F32, Dtype::Bf16, Dtype::F16] {
-            engine.save_model(&path(&dtype.to_string()), dtype, &extras).unwrap();
+            engine.save_model(&path(&dtype.to_string()), dtype, &extras).block_on().unwrap();
         }
         state(&engine).weights
     });
@@ -72,10 +72,11 @@ fn a_failed_export_reaches_every_rank_and_keeps_the_old_file() {
     let folder = tempdir().unwrap();
     on_ranks(2, |world| {
         let engine = trained(world, &plain(), 0);
-        engine.save_model(folder.path(), Dtype::F16, &extras(0)).unwrap();
+        engine.save_model(folder.path(), Dtype::F16, &extras(0)).block_on().unwrap();
         let old = fs::read(folder.path().join("model.safetensors")).unwrap();
-        engine.write(1, Slot::Weight, [1e5; 13][..].into()).unwrap();
-        let error = engine.save_model(folder.path(), Dtype::F16, &extras(0)).unwrap_err();
+        engine.write(1, MASTER, [1e5; 13][..].into()).block_on().unwrap();
+        let error =
+            engine.save_model(folder.path(), Dtype::F16, &extras(0)).block_on().unwrap_err();
         assert!(error.to_string().contains("0.bias has the value 100000"), "{error}");
         assert_eq!(fs::read(folder.path().join("model.safetensors")).unwrap(), old);
     });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 use tempfile::tempdir;
 use zeroshard::checkpoint::{Expected, Extras, Key, ParamState, TensorType};
-use zeroshard::frontend::Engine;
+use zeroshard::frontend::{Engine, FutureExt};
 use zeroshard::{LoadOptions, SaveOptions};
 
 use crate::harness::*;
@@ -40,12 +40,16 @@ fn every_rank_gets_rank_0s_extras_and_at_the_same_world_size_its_own() {
     let folder = tempdir().unwrap();
     on_ranks(2, |world| {
         let mut engine = trained(world, &plain(), 1);
-        engine.save_checkpoint(folder.path(), &SaveOptions::new(), &extras(world.rank())).unwrap();
+        engine
+            .save_checkpoint(folder.path(), &SaveOptions::new(), &extras(world.rank()))
+            .block_on()
+            .unwrap();
     });
     for ranks in 1..=3 {
         on_ranks(ranks, |world| {
             let mut engine = trained(world, &plain(), 0);
-            let loaded = engine.load_checkpoint(folder.path(), &LoadOptions::new(), &expected());
+            let loaded =
+                engine.load_checkpoint(folder.path(), &LoadOptions::new(), &expected()).block_on();
             let per_rank = if ranks == 2 { extras(world.rank()).per_rank } else { [].into() };
             assert_eq!(loaded.unwrap().unwrap().extras, Extras { per_rank, ..extras(0) });
         });
@@ -57,7 +61,7 @@ fn buffers_are_checked_and_cast_and_a_tied_weight_loads_under_either_name() {
     let folder = tempdir().unwrap();
     on_ranks(1, |world| {
         let mut first = trained(world, &plain(), 1);
-        first.save_checkpoint(folder.path(), &SaveOptions::new(), &extras(0)).unwrap();
+        first.save_checkpoint(folder.path(), &SaveOptions::new(), &extras(0)).block_on().unwrap();
         assert_refused(&mut first, folder.path(), LoadOptions::new(), &["has mean, seen"]);
         let mut specs = mlp();
         specs[0].0 = "head.weight".into();
@@ -65,7 +69,7 @@ fn buffers_are_checked_and_cast_and_a_tied_weight_loads_under_either_name() {
         let mut load_with = |name: &str, dtype, len| {
             let mut expected = expected();
             expected.buffers.insert(name.into(), (dtype, vec![len]));
-            second.load_checkpoint(folder.path(), &LoadOptions::new(), &expected)
+            second.load_checkpoint(folder.path(), &LoadOptions::new(), &expected).block_on()
         };
         for (name, len) in [("mean", 4), ("seen", 1), ("variance", 1)] {
             assert!(load_with(name, TensorType::F32, len).unwrap_err().to_string().contains(name));
@@ -109,7 +113,7 @@ fn the_state_of_an_optimizer_without_kernels_is_cut_again() {
             let mut engine = start(world, from);
             let (optimizer, states) = (optimizer.clone(), foreign_states(&engine));
             let extras = Extras { optimizer, states, ..Extras::default() };
-            engine.save_checkpoint(folder.path(), &SaveOptions::new(), &extras).unwrap();
+            engine.save_checkpoint(folder.path(), &SaveOptions::new(), &extras).block_on().unwrap();
             let mut adam = trained(world, &plain(), 0);
             assert_refused(&mut adam, folder.path(), LoadOptions::new(), &["RMSprop", "AdamW"]);
         });
@@ -117,7 +121,9 @@ fn the_state_of_an_optimizer_without_kernels_is_cut_again() {
             on_ranks(to.0, |world| {
                 let mut engine = start(world, to);
                 let expected = Expected { optimizer: optimizer.clone(), ..Expected::default() };
-                let loaded = engine.load_checkpoint(folder.path(), &LoadOptions::new(), &expected);
+                let loaded = engine
+                    .load_checkpoint(folder.path(), &LoadOptions::new(), &expected)
+                    .block_on();
                 assert_eq!(loaded.unwrap().unwrap().extras.states, foreign_states(&engine));
             });
         }
@@ -142,7 +148,8 @@ fn extras_that_could_not_be_loaded_are_refused_on_every_rank() {
         for (spoil, cause) in cases {
             let mut extras = extras(0);
             spoil(&mut extras);
-            let error = engine.save_checkpoint(folder.path(), &SaveOptions::new(), &extras);
+            let error =
+                engine.save_checkpoint(folder.path(), &SaveOptions::new(), &extras).block_on();
             assert!(error.unwrap_err().to_string().contains(cause), "{cause}");
         }
     });

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::tempdir;
 use zeroshard::checkpoint::{Extras, find};
+use zeroshard::frontend::FutureExt;
 use zeroshard::{LoadOptions, SaveOptions};
 
 use crate::harness::*;
@@ -77,7 +78,10 @@ fn bad_options_are_refused_on_every_rank_and_write_nothing() {
             assert_refused(&mut engine, folder, LoadOptions::new().tag(tag), &["the tag"]);
         }
         for (options, cause) in cases {
-            let error = engine.save_checkpoint(folder, &options, &Extras::default()).unwrap_err();
+            let error = engine
+                .save_checkpoint(folder, &options, &Extras::default())
+                .block_on()
+                .unwrap_err();
             assert!(error.to_string().contains(cause), "{error}");
         }
     });
@@ -89,7 +93,8 @@ fn ranks_that_share_no_folder_are_told_so() {
     let folders = [tempdir().unwrap(), tempdir().unwrap()];
     on_ranks(2, |world| {
         let (mut engine, folder) = (trained(world, &plain(), 0), folders[world.rank()].path());
-        let error = engine.save_checkpoint(folder, &SaveOptions::new(), &Extras::default());
+        let error =
+            engine.save_checkpoint(folder, &SaveOptions::new(), &Extras::default()).block_on();
         let message = error.unwrap_err().to_string();
         assert!(message.contains("rank 1") && message.contains("shared file system"), "{message}");
     });
@@ -119,7 +124,8 @@ fn a_background_failure_surfaces_once_at_the_next_save_or_load() {
         let mut engine = trained(world, &plain(), 1);
         let blocked = SaveOptions::new().tag("blocked").async_save(true);
         save(&mut engine, folder, blocked.clone());
-        let error = engine.save_checkpoint(folder, &SaveOptions::new(), &Extras::default());
+        let error =
+            engine.save_checkpoint(folder, &SaveOptions::new(), &Extras::default()).block_on();
         assert!(error.unwrap_err().to_string().contains("background save"));
         save(&mut engine, folder, blocked);
         assert_refused(&mut engine, folder, LoadOptions::new(), &["background save", "blocked"]);

@@ -6,7 +6,8 @@ use std::path::Path;
 use zeroshard::checkpoint::{Expected, Extras, Loaded, Tensor, TensorType};
 use zeroshard::config::Choice;
 use zeroshard::frontend::{
-    Cpu, Dtype, Engine, Floats, FloatsMut, Gradient, Hyper, Hypers, Model, Param, Slot, Weight,
+    Cpu, Dtype, Engine, Event, Floats, FloatsMut, FutureExt, Gradient, Hyper, MASTER, Model, Param,
+    Updater, Weight,
 };
 use zeroshard::{Config, LoadOptions, Result, SaveOptions, World};
 
@@ -66,19 +67,22 @@ pub fn engine(world: &World, config: &Config, specs: &[Spec], seed: usize) -> En
         let (name, shape, group) = (name.clone(), shape.clone(), Some(index % 2));
         Param { name, shape, dtype, group, frozen: *frozen, persistent: false, fp8: false }
     };
-    let hypers = match config.settings().optimizer {
+    let updaters = match config.settings().optimizer {
         Some(Choice::BuiltIn(base)) => {
-            Hypers::Scheduled(vec![base, Hyper { weight_decay: 0.0, ..base }])
+            [base, Hyper { weight_decay: 0.0, ..base }].map(Updater::Kernel).into()
         }
-        _ => Hypers::Live(Vec::new()),
+        _ => Vec::new(),
     };
     let params = specs.iter().enumerate().map(param).collect();
-    let engine = Engine::new(world, config, Model { params, hypers, views: false }).unwrap();
+    let engine =
+        Engine::new(world, config, Model { params, updaters, scheduled: true, views: false })
+            .block_on()
+            .unwrap();
     for (index, param) in engine.layout().params.iter().enumerate() {
         let values = noise(param.numel(), 1000 * seed + index);
-        engine.write(index, Slot::Weight, values[..].into()).unwrap();
+        engine.write(index, MASTER, values[..].into()).block_on().unwrap();
     }
-    engine.publish("publish", &Vec::from_iter(0..specs.len())).unwrap();
+    engine.publish("publish", &Vec::from_iter(0..specs.len())).block_on().unwrap();
     engine
 }
 
@@ -89,31 +93,32 @@ pub fn backward(engine: &mut Engine, trains: impl Fn(&Param) -> bool) {
     let mut gradients = Vec::new();
     for (index, param) in layout.params.iter().enumerate().filter(|(_, param)| trains(param)) {
         let scale = if param.dtype == Dtype::F16 && step == 1 { 1e9 } else { engine.loss_scale() };
-        let weights = engine.read("read", index, Slot::Weight).unwrap();
+        let weights = engine.read("read", index, MASTER).block_on().unwrap();
         let noise = noise(param.numel(), 77 * step + index);
         // Few enough bits that a sum over ranks is exact.
         let value = |(a, b): (&f32, f32)| (64.0 * (a + b)).round() / 64.0 * scale as f32;
         let values: Vec<f32> = weights.iter().zip(noise).map(value).collect();
-        let mut narrow = vec![0_u32; values.len()];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut narrow)[..values.len() * param.dtype.size()];
+        let mut rounded = vec![0_u32; values.len()];
+        let bytes =
+            &mut bytemuck::cast_slice_mut(&mut rounded)[..values.len() * param.dtype.size()];
         Cpu::best().cast(values[..].into(), FloatsMut::new(param.dtype, bytes));
-        gradients.push((index, narrow));
+        gradients.push((index, rounded));
     }
-    let gradients = gradients.iter().map(|(index, narrow)| {
+    let gradients = gradients.iter().map(|(index, rounded)| {
         let dtype = layout.params[*index].dtype;
-        let bytes = &bytemuck::cast_slice(narrow)[..narrow.len() * dtype.size()];
-        Gradient { param: *index, values: Some(Floats::new(dtype, bytes)) }
+        let bytes = &bytemuck::cast_slice(rounded)[..rounded.len() * dtype.size()];
+        Gradient { param: *index, values: Floats::new(dtype, bytes) }
     });
-    engine.begin_backward(Weight::Plain, engine.loss_scale()).unwrap();
-    engine.reduce(&gradients.collect::<Vec<_>>()).unwrap();
-    engine.end_backward().unwrap();
+    engine.begin_backward(Weight::Plain, engine.loss_scale()).block_on().unwrap();
+    engine.reduce(&gradients.collect::<Vec<_>>()).block_on().unwrap();
+    engine.handle(Event::EndBackward).block_on().unwrap();
 }
 
 pub fn train_where(engine: &mut Engine, steps: u64, trains: impl Fn(&Param) -> bool) {
     let end = engine.steps() + steps;
     while engine.steps() < end {
         backward(engine, &trains);
-        engine.step(false).unwrap();
+        engine.step(false).block_on().unwrap();
     }
 }
 
@@ -135,30 +140,30 @@ pub struct State {
     pub moments: [Vec<Vec<u32>>; 2],
     pub steps: [u64; 2],
     pub loss_scale: f64,
-    pub hypers: Vec<Hyper>,
+    pub hypers: Vec<Updater>,
 }
 
 pub fn state(engine: &Engine) -> State {
-    let all = |slot| {
-        let read = |param| engine.read("read", param, slot).unwrap();
+    let all = |name| {
+        let read = |param| engine.read("read", param, name).block_on().unwrap();
         let params = 0..engine.layout().params.len();
         params.map(|param| read(param).into_iter().map(f32::to_bits).collect()).collect()
     };
     State {
-        weights: all(Slot::Weight),
-        moments: [0, 1].map(|moment| all(Slot::Moment(moment))),
+        weights: all(MASTER),
+        moments: ["exp_avg", "exp_avg_sq"].map(all),
         steps: [engine.steps(), engine.skipped_steps()],
         loss_scale: engine.loss_scale(),
-        hypers: engine.hypers(),
+        hypers: engine.updaters(),
     }
 }
 
 pub fn save(engine: &mut Engine, folder: &Path, options: SaveOptions) {
-    engine.save_checkpoint(folder, &options, &Extras::default()).unwrap();
+    engine.save_checkpoint(folder, &options, &Extras::default()).block_on().unwrap();
 }
 
 pub fn load(engine: &mut Engine, folder: &Path, options: LoadOptions) -> Result<Option<Loaded>> {
-    engine.load_checkpoint(folder, &options, &Expected::default())
+    engine.load_checkpoint(folder, &options, &Expected::default()).block_on()
 }
 
 /// Asserts that a load fails with one line that has all `causes`, and changes nothing.

@@ -39,7 +39,10 @@ fn a_restarted_schedule_survives_the_next_save() {
         save(&mut restarted, folder.path(), SaveOptions::new());
         let mut resumed = trained(world, &plain(), 0);
         load(&mut resumed, folder.path(), LoadOptions::new()).unwrap();
-        assert_eq!((resumed.steps(), resumed.hypers()), (8, trained(world, &plain(), 3).hypers()));
+        assert_eq!(
+            (resumed.steps(), resumed.updaters()),
+            (8, trained(world, &plain(), 3).updaters())
+        );
     });
 }
 

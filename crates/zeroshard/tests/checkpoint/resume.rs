@@ -6,6 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use tempfile::tempdir;
+use zeroshard::frontend::FutureExt;
 use zeroshard::{LoadOptions, SaveOptions};
 
 use crate::harness::*;
@@ -121,8 +122,9 @@ fn a_save_inside_a_window_is_refused_and_a_load_drops_the_window() {
         let mut engine = trained(world, &config, 1);
         save(&mut engine, folder.path(), SaveOptions::new());
         backward(&mut engine, |_| true);
-        engine.step(false).unwrap();
-        let refusal = engine.save_checkpoint(folder.path(), &SaveOptions::new(), &<_>::default());
+        engine.step(false).block_on().unwrap();
+        let refusal =
+            engine.save_checkpoint(folder.path(), &SaveOptions::new(), &<_>::default()).block_on();
         assert!(refusal.unwrap_err().to_string().contains("accumulation window"));
 
         load(&mut engine, folder.path(), LoadOptions::new()).unwrap();

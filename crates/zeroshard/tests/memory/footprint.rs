@@ -6,8 +6,9 @@ use std::process::Command;
 
 use serde_json::json;
 use zeroshard::World;
+use zeroshard::config::Choice;
 use zeroshard::frontend::comm::Key;
-use zeroshard::frontend::{Dtype, Engine};
+use zeroshard::frontend::{Dtype, Engine, FutureExt, Updater};
 use zeroshard::plan::{Plan, Runner};
 
 use crate::harness::{config, engine, fill, made_up, params, step};
@@ -46,7 +47,15 @@ fn rank() {
     let params = params([(unit, if bf16 { Dtype::Bf16 } else { Dtype::F32 }); UNITS]);
     let (config, world) = (config(stage, offload, &folder, &[]), World::from_env().unwrap());
     let runner = if views { Runner::Views } else { Runner::Copies };
-    let plan = Plan::new(&params, &[Some(2); UNITS], config.settings(), (2, 1), runner).memory;
+    let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };
+    let plan = Plan::new(
+        &params,
+        &[Some(&Updater::Kernel(hyper)); UNITS],
+        config.settings(),
+        (2, 1),
+        runner,
+    )
+    .memory;
     let source = made_up(2 * unit, Dtype::Bf16, 0);
     // Both ranks are at rest while they count, or shared pages would be split differently.
     let count = || world.mean(0.0).and_then(|_| world.mean(resident() as f64)).unwrap();
@@ -59,8 +68,8 @@ fn rank() {
         for _ in 0..steps {
             step(engine, &source, |_| ());
             copies.clear();
-            let kept = (0..UNITS).filter(|&bucket| !views && engine.layout().buckets[bucket].kept);
-            copies.extend(engine.gather(&kept.collect::<Vec<_>>()).unwrap());
+            let kept = engine.layout().buckets.iter().filter(|bucket| !views && bucket.kept);
+            copies.extend(kept.map(|bucket| engine.gather(bucket.gather).block_on().unwrap()));
         }
         count() - before
     };

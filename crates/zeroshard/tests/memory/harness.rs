@@ -5,7 +5,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 use zeroshard::config::Choice;
 use zeroshard::frontend::{
-    Cpu, Dtype, Engine, Floats, FloatsMut, Gradient, Hypers, Model, Param, Slot, Weight,
+    Cpu, Dtype, Engine, Event, Floats, FloatsMut, FutureExt, Gradient, MASTER, Model, Param,
+    Updater, Weight,
 };
 use zeroshard::{Config, Result, World};
 
@@ -35,8 +36,13 @@ pub fn params(sizes: impl IntoIterator<Item = (usize, Dtype)>) -> Vec<Param> {
 
 pub fn engine(world: &World, config: &Config, params: &[Param], views: bool) -> Result<Engine> {
     let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };
-    let model = Model { params: params.into(), hypers: Hypers::Live(vec![hyper]), views };
-    Engine::new(world, config, model)
+    let model = Model {
+        params: params.into(),
+        updaters: vec![Updater::Kernel(hyper)],
+        scheduled: false,
+        views,
+    };
+    Engine::new(world, config, model).block_on()
 }
 
 /// `len` elements in `dtype`, with a period that divides no chunk.
@@ -59,9 +65,9 @@ fn values<'a>(param: &Param, source: &'a [u8]) -> Floats<'a> {
 pub fn fill(engine: &Engine, source: &[u8]) {
     let params = &engine.layout().params;
     for (index, param) in params.iter().enumerate() {
-        engine.write(index, Slot::Weight, values(param, source)).unwrap();
+        engine.write(index, MASTER, values(param, source)).block_on().unwrap();
     }
-    engine.publish("initialize", &Vec::from_iter(0..params.len())).unwrap();
+    engine.publish("initialize", &Vec::from_iter(0..params.len())).block_on().unwrap();
 }
 
 /// A forward that keeps two sharded units gathered and shows each to `look`, a backward with
@@ -70,15 +76,15 @@ pub fn step(engine: &mut Engine, gradients: &[u8], mut look: impl FnMut(&[u8])) 
     let (layout, mut leases) = (engine.layout().clone(), Vec::new());
     for bucket in (0..layout.buckets.len()).filter(|&bucket| !layout.buckets[bucket].kept) {
         leases.drain(..leases.len().saturating_sub(1));
-        leases.extend(engine.gather(&[bucket]).unwrap());
+        leases.extend(engine.gather(layout.buckets[bucket].gather).block_on().unwrap());
         look(leases[leases.len() - 1].1.as_ref());
     }
     drop(leases);
-    engine.leave_forward().unwrap();
-    engine.begin_backward(Weight::Plain, 1.0).unwrap();
+    engine.handle(Event::EndForward { keep: false }).block_on().unwrap();
+    engine.begin_backward(Weight::Plain, 1.0).block_on().unwrap();
     for (param, spec) in layout.params.iter().enumerate().rev() {
-        engine.reduce(&[Gradient { param, values: Some(values(spec, gradients)) }]).unwrap();
+        engine.reduce(&[Gradient { param, values: values(spec, gradients) }]).block_on().unwrap();
     }
-    engine.end_backward().unwrap();
-    engine.step(false).unwrap().map(|report| report.grad_norm)
+    engine.handle(Event::EndBackward).block_on().unwrap();
+    engine.step(false).block_on().unwrap().map(|report| report.grad_norm)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard::checkpoint::{Expected, Extras};
-use zeroshard::frontend::{Dtype, Engine, Param, Slot};
+use zeroshard::frontend::{Dtype, Engine, FutureExt, MASTER, Param};
 use zeroshard::{Error, LoadOptions, SaveOptions, World};
 
 use crate::harness::{config, engine, fill, made_up, params, step};
@@ -37,10 +37,10 @@ fn train(engine: &mut Engine, batches: std::ops::Range<usize>) -> Vec<u64> {
         seen.extend(norm.map(f64::to_bits));
     }
     for param in 0..engine.layout().params.len() {
-        let state = engine.local_state(param).unwrap();
+        let state = engine.local_state(param).block_on().unwrap();
         seen.extend(state.values().map(|values| xxh3_64(bytemuck::cast_slice(values))));
         seen.push(xxh3_64(bytemuck::cast_slice(
-            &engine.read("read", param, Slot::Weight).unwrap(),
+            &engine.read("read", param, MASTER).block_on().unwrap(),
         )));
     }
     seen
@@ -90,11 +90,17 @@ fn checkpoints_pass_between_disk_and_memory() {
         let mut first = new(NVME);
         fill(&first, &source(0));
         train(&mut first, 0..2);
-        first.save_checkpoint(&saves, &SaveOptions::default(), &Extras::default()).unwrap();
+        first
+            .save_checkpoint(&saves, &SaveOptions::default(), &Extras::default())
+            .block_on()
+            .unwrap();
         let want = train(&mut first, 2..4);
         // `first` is still alive, so these also share its folder.
         for mut resumed in [new(NONE), new(NVME)] {
-            resumed.load_checkpoint(&saves, &LoadOptions::default(), &Expected::default()).unwrap();
+            resumed
+                .load_checkpoint(&saves, &LoadOptions::default(), &Expected::default())
+                .block_on()
+                .unwrap();
             assert_eq!(train(&mut resumed, 2..4), want);
         }
     };

@@ -5,6 +5,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
+use zeroshard::frontend::FutureExt;
 use zeroshard::{Result, World};
 
 use crate::training::{Run, backward, forward};
@@ -60,7 +61,7 @@ fn play(script: &str, world: &World, folder: &Path) -> Result<String> {
         }
         forward(&engine, |_| true)?;
         backward(&mut engine, batch, |_| true)?;
-        engine.step(false)?;
+        engine.step(false).block_on()?;
         assert!(start.elapsed() < DEADLINE, "nothing stopped the script");
     }
     unreachable!()

@@ -3,7 +3,8 @@
 //! Gradients are small whole numbers, so their sums are exact in any order.
 
 use zeroshard::frontend::{
-    Dtype, Engine, Floats, Gradient, Hyper, Hypers, Model, Param, Rule, Slot, Weight,
+    Dtype, Engine, Event, Floats, FutureExt, Gradient, Hyper, MASTER, Model, Param, Rule, Updater,
+    Weight,
 };
 use zeroshard::{Config, Result, World};
 
@@ -50,16 +51,17 @@ impl Run {
             ("2.fc.bias", 0, Dtype::F32),
         ];
         let rule = Rule::Sgd { momentum: 0.5, dampening: 0.0, nesterov: false };
-        let hypers = trained.then_some(Hyper { lr: 0.5, weight_decay: 0.0, rule });
-        let hypers = Hypers::Live(hypers.into_iter().collect());
-        let model = Model { params: params.map(param).into(), hypers, views: false };
-        let engine = Engine::new(world, &config, model)?;
+        let updater =
+            trained.then_some(Updater::Kernel(Hyper { lr: 0.5, weight_decay: 0.0, rule }));
+        let updaters = updater.into_iter().collect();
+        let model = Model { params: params.map(param).into(), updaters, ..Model::default() };
+        let engine = Engine::new(world, &config, model).block_on()?;
         let all: Vec<usize> = (0..params.len()).collect();
         for &param in &all {
             let bytes = made_up(&engine, param, param + usize::from(trained));
-            engine.write(param, Slot::Weight, Floats::new(params[param].2, &bytes))?;
+            engine.write(param, MASTER, Floats::new(params[param].2, &bytes)).block_on()?;
         }
-        engine.publish("initialize", &all)?;
+        engine.publish("initialize", &all).block_on()?;
         Ok(engine)
     }
 
@@ -77,13 +79,13 @@ impl Run {
             }
             seen.extend(forward(&policy, uses)?);
             backward(&mut policy, 7 * rank + batch, uses)?;
-            seen.extend(policy.step(false)?.map(|report| report.grad_norm.to_bits()));
+            seen.extend(policy.step(false).block_on()?.map(|report| report.grad_norm.to_bits()));
         }
-        while let Some(report) = policy.step(true)? {
+        while let Some(report) = policy.step(true).block_on()? {
             seen.push(report.grad_norm.to_bits());
         }
         for param in 0..policy.layout().params.len() {
-            seen.push(hash(bytemuck::cast_slice(&policy.read("read", param, Slot::Weight)?)));
+            seen.push(hash(bytemuck::cast_slice(&policy.read("read", param, MASTER).block_on()?)));
         }
         Ok(seen)
     }
@@ -92,17 +94,17 @@ impl Run {
 /// Gathers the units in use, and returns a hash of each of their parameters.
 pub fn forward(engine: &Engine, uses: impl Fn(usize) -> bool) -> Result<Vec<u64>> {
     let (layout, mut seen) = (engine.layout(), Vec::new());
-    for (index, bucket) in layout.buckets.iter().enumerate() {
-        if !uses(layout.places[bucket.params[0]].unit) {
-            continue;
-        }
-        let (gathered, size) = (engine.gather(&[index])?, bucket.dtype.size());
-        for &param in &bucket.params {
-            let bytes = &gathered[0].1.as_ref()[layout.places[param].offset * size..];
-            seen.push(hash(&bytes[..layout.params[param].numel() * size]));
+    engine.handle(Event::BeginForward).block_on()?;
+    for number in (0..layout.gathers.len()).filter(|&number| uses(layout.gathers[number].unit)) {
+        for (bucket, lease) in engine.gather(number).block_on()? {
+            let size = layout.buckets[bucket].dtype.size();
+            for &param in &layout.buckets[bucket].params {
+                let bytes = &lease.as_ref()[layout.places[param].offset * size..];
+                seen.push(hash(&bytes[..layout.params[param].numel() * size]));
+            }
         }
     }
-    engine.leave_forward()?;
+    engine.handle(Event::EndForward { keep: false }).block_on()?;
     Ok(seen)
 }
 
@@ -112,11 +114,11 @@ pub fn backward(engine: &mut Engine, seed: usize, uses: impl Fn(usize) -> bool) 
     let values: Vec<_> = used.map(|param| (param, made_up(engine, param, seed + param))).collect();
     let gradients = values.iter().map(|(param, bytes)| Gradient {
         param: *param,
-        values: Some(Floats::new(layout.params[*param].dtype, bytes)),
+        values: Floats::new(layout.params[*param].dtype, bytes),
     });
-    engine.begin_backward(Weight::Plain, 1.0)?;
-    engine.reduce(&gradients.collect::<Vec<_>>())?;
-    engine.end_backward()
+    engine.begin_backward(Weight::Plain, 1.0).block_on()?;
+    engine.reduce(&gradients.collect::<Vec<_>>()).block_on()?;
+    engine.handle(Event::EndBackward).block_on()
 }
 
 /// Whole numbers in `param`'s dtype, with a period that divides no round.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zeroshard::World;
 use zeroshard::frontend::comm::{Job, Key, Memory, Result, Shared, Shm, Transport};
-use zeroshard::frontend::{Gradient, Weight};
+use zeroshard::frontend::{Event, FutureExt, Gradient, Weight};
 
 use crate::training::{Run, backward, over_shared_memory};
 
@@ -107,7 +107,7 @@ fn traffic(ranks: usize, stage: u8) -> [f64; 2] {
             received.store(0, Relaxed);
             backward(&mut engine, batch, |_| true).unwrap();
             let bytes = received.load(Relaxed);
-            engine.step(false).unwrap();
+            engine.step(false).block_on().unwrap();
             bytes as f64 / model as f64
         })
     })[0]
@@ -133,10 +133,10 @@ fn a_gradient_that_one_rank_summed_is_blamed_on_all() {
         let mut engine = Run { stage: 0, ..Run::SMALL }.engine(&world, true, 60).unwrap();
         let values = [0.0, 0.0, if world.rank() == 1 { f32::NAN } else { 1.0 }];
         engine.set_boundary(true);
-        engine.begin_backward(Weight::Plain, 1.0).unwrap();
-        engine.reduce(&[Gradient { param: 0, values: Some(values[..].into()) }]).unwrap();
-        engine.end_backward().unwrap();
-        let reason = engine.step(false).unwrap().unwrap().skipped.unwrap();
+        engine.begin_backward(Weight::Plain, 1.0).block_on().unwrap();
+        engine.reduce(&[Gradient { param: 0, values: values[..].into() }]).block_on().unwrap();
+        engine.handle(Event::EndBackward).block_on().unwrap();
+        let reason = engine.step(false).block_on().unwrap().unwrap().skipped.unwrap();
         assert_eq!(reason, "the gradient of layers.0.fc.bias is not finite on rank 1");
     });
 }

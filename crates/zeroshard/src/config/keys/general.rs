@@ -12,7 +12,7 @@ const JOB: &str = "DeepSpeedJobName";
 const OFF_ON: [&str; 2] = ["false", "true"];
 
 #[rustfmt::skip]
-pub const KEYS: &[Key] = &[
+pub static KEYS: &[Key] = &[
     key("train_batch_size", BATCH, "derived", "Samples in one step, over all ranks."),
     key("train_micro_batch_size_per_gpu", BATCH, "derived",
         "Samples in one micro-batch on one rank."),

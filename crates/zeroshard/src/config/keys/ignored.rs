@@ -5,7 +5,7 @@ use crate::config::kind::Kind::{Any, Flag, Number, Size, Text};
 use crate::config::kind::{FRACTION, NON_NEGATIVE};
 
 #[rustfmt::skip]
-pub const KEYS: &[Key] = &[
+pub static KEYS: &[Key] = &[
     ignored("memory_breakdown", Flag),
     ignored("dump_state", Flag),
     ignored("log_level", Any),

@@ -19,7 +19,7 @@ const NUMBER: Kind = Number(NON_NEGATIVE);
 const RATES: Kind = PerGroup(NON_NEGATIVE);
 
 #[rustfmt::skip]
-pub const KEYS: &[Key] = &[
+pub static KEYS: &[Key] = &[
     key("optimizer.params.lr", NUMBER, "1e-3", "The learning rate.")
         .only(&["Adam", "AdamW", "SGD", "Lion", "Lamb"]),
     key("optimizer.params.lr", NUMBER, "1e-2", "The learning rate.").only(&["Adagrad"]),

@@ -11,7 +11,7 @@ const IN_THE_LOADER: &str = "remove it and order or shorten the samples in your 
 const USE_OFFLOAD: &str = "remove it and use offload_optimizer alone";
 
 #[rustfmt::skip]
-pub const KEYS: &[Key] = &[
+pub static KEYS: &[Key] = &[
     key("tensor_parallel", OpenSection, "", ""),
     refused("tensor_parallel.autotp_size", COUNT, "1", USE_STAGE_3).old(&["tp_size"]),
     key("tensor_parallel.tp", OpenSection, "", ""),

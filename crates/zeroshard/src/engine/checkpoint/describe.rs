@@ -62,7 +62,7 @@ impl Engine {
         outlines: &[Vec<Outline>],
         exclude_frozen: bool,
     ) -> Result<Manifest> {
-        let (layout, counts, hypers) = (&self.layout, &self.progress.counts, self.hypers());
+        let (layout, counts) = (&self.layout, &self.progress.counts);
         let has_masters: Vec<bool> = (layout.buckets.iter())
             .map(|bucket| !bucket.frozen || bucket.params.iter().any(|&param| counts[param] > 0))
             .collect();
@@ -80,8 +80,8 @@ impl Engine {
                 (Some(name), Some(outlines)) => Some(merge(name, &param.name, &cuts, outlines)?),
                 (Some(name), None) => (counts[index] > 0)
                     .then(|| SavedOptimizer { name: name.clone(), ..SavedOptimizer::default() }),
-                (None, _) => (param.group.filter(|_| counts[index] > 0))
-                    .and_then(|group| hypers.get(group))
+                (None, _) => (self.updater(index).filter(|_| counts[index] > 0))
+                    .and_then(|updater| updater.hyper())
                     .map(|hyper| SavedOptimizer {
                         name: hyper.rule.name().into(),
                         built_in: true,
@@ -124,12 +124,6 @@ impl Engine {
         }
         Ok(manifest)
     }
-
-    /// Whether `param` is not trained and never was.
-    pub(super) fn is_untouched(&self, param: usize) -> bool {
-        let spec = &self.layout.params[param];
-        (spec.frozen || spec.group.is_none()) && self.progress.counts[param] == 0
-    }
 }
 
 /// Who writes which elements of each parameter. Owners write their pieces. What every rank owns is
@@ -142,7 +136,7 @@ fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
     let (mut totals, mut before) = ([0_usize; 2], [0; 2]);
     params.clone().filter(is_copied).for_each(|param| totals[row(param)] += numel(param));
     let cuts_of = |param: usize| {
-        let (share, start) = (totals[row(param)].div_ceil(layout.ranks), before[row(param)]);
+        let (share, start) = (totals[row(param)].div_ceil(layout.mesh.size()), before[row(param)]);
         let border = |rank: usize| (rank * share).saturating_sub(start).min(numel(param));
         let cut = |rank: usize| {
             let range = match is_copied(&param) || !is_saved(param) {
@@ -151,7 +145,7 @@ fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
             };
             (!range.is_empty()).then_some(Cut(rank, range.start, range.end))
         };
-        let cuts = (0..layout.ranks).filter_map(cut).collect();
+        let cuts = (0..layout.mesh.size()).filter_map(cut).collect();
         before[row(param)] += if is_copied(&param) { numel(param) } else { 0 };
         cuts
     };

@@ -106,15 +106,14 @@ impl Engine {
         params: &[(usize, &SavedParam)],
         expected: &Expected,
     ) -> Option<String> {
-        let hypers = self.hypers();
         params.iter().find_map(|&(index, saved)| {
-            let (group, state) = (self.layout.params[index].group?, saved.optimizer.as_ref()?);
+            let state = self.layout.params[index].group.and(saved.optimizer.as_ref())?;
             let SavedOptimizer { name, built_in, moments, .. } = state;
             let own = match &expected.optimizer {
                 Some(own) if own == name && !built_in => return None,
                 Some(own) => format!("PyTorch's own {own}"),
                 None => {
-                    let rule = hypers.get(group)?.rule;
+                    let rule = self.updater(index)?.hyper()?.rule;
                     // Adam and AdamW differ only in how they decay.
                     let alike = name.trim_end_matches('W') == rule.name().trim_end_matches('W');
                     if alike && *built_in && moments == rule.moments() {

@@ -13,16 +13,16 @@ use crate::checkpoint::{
 use crate::config::LossScale;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::executor::Slot;
-use crate::progress::Progress;
-use crate::scaler::Scaler;
+use crate::monitor::Progress;
+use crate::numerics::Scaler;
+use crate::store::MASTER;
 
 const LOAD: &str = "load_checkpoint";
 
 /// One of this rank's pieces to overwrite.
 struct Fill<'a> {
     param: usize,
-    slot: Slot,
+    name: &'static str,
     /// With zeros, if there is nothing to read.
     from: Option<(&'a SavedParam, Kind<'a>)>,
 }
@@ -32,18 +32,21 @@ impl Engine {
     /// rank must call it. Gradients that have begun to accumulate are dropped.
     ///
     /// It first waits for a save in the background. If that failed, nothing is loaded.
-    pub fn load_checkpoint(
+    pub async fn load_checkpoint(
         &mut self,
         folder: &Path,
         options: &LoadOptions,
         expected: &Expected,
     ) -> Result<Option<Loaded>> {
-        self.check_same_options(LOAD, options.describe())?;
-        self.wait_for_checkpoint()?;
-        let found = self.on_rank_0(LOAD, || {
-            let path = find(folder, options.tag.as_deref())?;
-            Ok(path.map(|path| path.strip_prefix(folder).unwrap_or(&path).to_owned()))
-        })?;
+        self.check_same_options(LOAD, options.describe()).await?;
+        self.wait_for_checkpoint().await?;
+        let found = self
+            .together(LOAD)
+            .on_rank_0(|| {
+                let path = find(folder, options.tag.as_deref())?;
+                Ok(path.map(|path| path.strip_prefix(folder).unwrap_or(&path).to_owned()))
+            })
+            .await?;
         let Some(tag) = found else { return Ok(None) };
         let path = if tag == Path::new("") { folder.to_owned() } else { folder.join(tag) };
         let opened = Checkpoint::at(path.clone()).and_then(|mut checkpoint| {
@@ -51,16 +54,24 @@ impl Engine {
             Ok((checkpoint.buffers()?, checkpoint.carried()?, checkpoint))
         });
         let (buffers, carried, Checkpoint { manifest, mut files }) =
-            self.all_succeed(LOAD, opened)?;
-        if self.pool(LOAD, Ok(manifest.files.clone()))?.iter().any(|seen| *seen != manifest.files) {
+            self.together(LOAD).succeed(opened).await?;
+        if self
+            .together(LOAD)
+            .share(&manifest.files)
+            .await?
+            .iter()
+            .any(|seen| *seen != manifest.files)
+        {
             return Err(Error::Checkpoint(format!(
                 "the ranks see different checkpoints at {}; give every rank the same folder, on a \
                  shared file system",
                 path.display()
             )));
         }
-        let fit =
-            self.all_succeed(LOAD, self.fit(&path, &manifest, &buffers, options, expected))?;
+        let fit = self
+            .together(LOAD)
+            .succeed(self.fit(&path, &manifest, &buffers, options, expected))
+            .await?;
 
         let fills = self.fills(&fit, options, expected);
         let total = 2 * fills.iter().map(|fill| self.bytes_of(fill)).sum::<usize>();
@@ -68,13 +79,15 @@ impl Engine {
         let mut meter = Progress::default().start(task, self.world.rank(), total);
         let verified = (self.verify(&mut files, &fills, &mut meter))
             .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected));
-        let extras = self.all_succeed(LOAD, verified)?;
+        let extras = self.together(LOAD).succeed(verified).await?;
 
-        let filled = self.restore_counts(&fit, options, expected);
-        let filled = filled.and_then(|()| self.fill(&mut files, &fills, &mut meter));
-        let filled = filled.and_then(|()| self.drop_window());
-        let filled = self.all_succeed(LOAD, filled);
-        self.publish(LOAD, &Vec::from_iter(0..self.layout.params.len()))?;
+        self.drop_window().await?;
+        let filled = match self.restore_counts(&fit, options, expected) {
+            Ok(()) => self.fill(&mut files, &fills, &mut meter).await,
+            failed => failed,
+        };
+        let filled = self.together(LOAD).succeed(filled).await;
+        self.publish(LOAD, &Vec::from_iter(0..self.layout.params.len())).await?;
         filled.map_err(|cause| {
             Error::Checkpoint(format!(
                 "the engine is partly overwritten and must load again: {cause}"
@@ -96,25 +109,19 @@ impl Engine {
         expected: &Expected,
     ) -> Vec<Fill<'a>> {
         let weight =
-            |&(param, saved)| Fill { param, slot: Slot::Weight, from: Some((saved, Kind::Weight)) };
+            |&(param, saved)| Fill { param, name: MASTER, from: Some((saved, Kind::Weight)) };
         let mut fills: Vec<_> = fit.params.iter().map(weight).collect();
-        let hypers = self.hypers();
         let built_in = options.loads_optimizer() && expected.optimizer.is_none();
         for &(param, saved) in fit.params.iter().filter(|_| built_in) {
-            let hyper = self.layout.params[param].group.and_then(|group| hypers.get(group));
-            for (index, key) in hyper.iter().flat_map(|hyper| hyper.rule.moments()).enumerate() {
-                let from = saved.optimizer.as_ref().map(|_| (saved, Kind::State(key)));
+            for name in self.updater(param).iter().flat_map(|updater| updater.moments()) {
+                let from = saved.optimizer.as_ref().map(|_| (saved, Kind::State(name)));
                 // Moments that were never updated are zero already, and may have no memory yet.
                 if from.is_some() || self.progress.counts[param] > 0 {
-                    fills.push(Fill { param, slot: Slot::Moment(index), from });
+                    fills.push(Fill { param, name, from });
                 }
             }
         }
         fills
-    }
-
-    fn own_range(&self, param: usize) -> std::ops::Range<usize> {
-        self.layout.piece(param, self.world.rank()).range
     }
 
     fn bytes_of(&self, fill: &Fill<'_>) -> usize {
@@ -133,27 +140,29 @@ impl Engine {
         Ok(())
     }
 
-    fn fill(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
-        let mut room = Vec::new();
-        for fill @ &Fill { param, slot, from } in fills {
-            let (range, mut channel) = (self.own_range(param), self.channel());
-            let executor = &mut channel.member(self.id).executor;
-            match (from, executor.shards()) {
+    async fn fill(&self, files: &mut Files, fills: &[Fill<'_>], meter: &mut Meter) -> Result<()> {
+        let mut scratch = Vec::new();
+        for fill @ &Fill { param, name, from } in fills {
+            let (range, mut driver) = (self.own_range(param), self.driver());
+            let executor = driver.executor(self.id);
+            match (from, &mut executor.store) {
                 // Host memory takes each block while it is still in the cache.
-                (Some((saved, kind)), Some(shards)) => {
+                (Some((saved, kind)), Some(store)) => {
                     let (mut at, mut written) = (0, Ok(()));
                     files.visit(saved, kind, range, |part| {
                         if written.is_ok() {
-                            written = shards.write_at(param, slot, at, part);
+                            written = store.write(param, name, at, part);
                         }
                         at += part.numel();
                     })?;
                     written?;
                 }
                 (Some((saved, kind)), None) => {
-                    executor.write(param, slot, files.read(saved, kind, range, &mut room)?)?;
+                    executor
+                        .write(param, name, files.read(saved, kind, range, &mut scratch)?)
+                        .await?;
                 }
-                (None, _) => executor.write(param, slot, vec![0.0; range.len()][..].into())?,
+                (None, _) => executor.write(param, name, vec![0.0; range.len()][..].into()).await?,
             }
             meter.add(self.bytes_of(fill));
         }
@@ -203,7 +212,7 @@ impl Engine {
         options: &LoadOptions,
         expected: &Expected,
     ) -> Result<()> {
-        let has_optimizer = expected.optimizer.is_some() || !self.hypers().is_empty();
+        let has_optimizer = expected.optimizer.is_some() || !self.updaters.is_empty();
         let mut buckets = BTreeSet::new();
         for &(param, saved) in &fit.params {
             if !has_optimizer || self.layout.params[param].group.is_none() {
@@ -216,22 +225,9 @@ impl Engine {
                 buckets.insert(self.layout.places[param].bucket);
             }
         }
-        let mut channel = self.channel();
-        let executor = &mut channel.member(self.id).executor;
+        let mut driver = self.driver();
+        let executor = driver.executor(self.id);
         Ok(buckets.into_iter().try_for_each(|bucket| executor.activate(bucket))?)
-    }
-
-    /// Forgets the gradients of the weights that were replaced.
-    fn drop_window(&mut self) -> Result<()> {
-        let begun = self.is_mid_window();
-        self.window.reset();
-        self.held.fill(false);
-        let mut channel = self.channel();
-        let member = channel.member(self.id);
-        if !member.ledger.close().is_empty() || begun {
-            member.executor.measure(&[])?;
-        }
-        Ok(())
     }
 
     fn restore_progress(&mut self, manifest: &Manifest, options: &LoadOptions) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use zeroshard_kernels::{Dtype, Floats};
+use zeroshard_kernels::Dtype;
 
 use crate::checkpoint::{
     Background, Cut, Draft, Entry, Extras, Kind, Manifest, SaveOptions, ShardWriter, Tensor,
@@ -11,7 +11,7 @@ use crate::checkpoint::{
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::executor::Slot;
+use crate::store::MASTER;
 
 const SAVE: &str = "save_checkpoint";
 const WAIT: &str = "wait_for_checkpoint";
@@ -19,7 +19,7 @@ const WAIT: &str = "wait_for_checkpoint";
 /// Where the bytes of one tensor of this rank's file come from.
 enum Origin<'a> {
     /// A range of this rank's piece of a parameter, to be stored in this format.
-    Executor(usize, Slot, Range<usize>, Dtype),
+    Executor(usize, &'static str, Range<usize>, Dtype),
     Caller(&'a [u8]),
 }
 
@@ -28,22 +28,23 @@ impl Engine {
     /// Every rank must call it, between two accumulation windows.
     ///
     /// It first waits for a save in the background. If that failed, nothing new is saved.
-    pub fn save_checkpoint(
+    pub async fn save_checkpoint(
         &mut self,
         folder: &Path,
         options: &SaveOptions,
         extras: &Extras<'_>,
     ) -> Result<PathBuf> {
-        self.check_same_options(SAVE, options.describe())?;
-        self.wait_for_checkpoint()?;
-        let outlines = self.pool(SAVE, self.check_no_gradients().and(self.outline(extras)))?;
+        self.check_same_options(SAVE, options.describe()).await?;
+        self.wait_for_checkpoint().await?;
+        let outlines =
+            self.together(SAVE).all(self.check_no_gradients().and(self.outline(extras))).await?;
         let prepared =
             self.manifest(extras, &outlines, options.exclude_frozen).and_then(|manifest| {
                 let draft = Draft::new(folder, self.steps(), self.world.size(), options)?;
                 Ok((self.contents(&manifest, extras)?, manifest, draft))
             });
-        let (contents, manifest, mut draft) = self.all_succeed(SAVE, prepared)?;
-        draft.claim = self.on_rank_0(SAVE, || draft.begin())?;
+        let (contents, manifest, mut draft) = self.together(SAVE).succeed(prepared).await?;
+        draft.claim = self.together(SAVE).on_rank_0(|| draft.begin()).await?;
 
         let (rank, path) = (self.world.rank(), folder.join(draft.tag()));
         let (entries, origins): (Vec<_>, Vec<_>) = contents.into_iter().unzip();
@@ -51,34 +52,36 @@ impl Engine {
         let meter = options.progress.start(format!("saving {}", path.display()), rank, total);
         let meter = if options.async_save { meter.in_background() } else { meter };
         let writer = ShardWriter::create(draft.file(rank), entries, meter);
+        let mut writer = self.or_discard(&draft, writer).await?;
         if options.async_save {
-            let copied = writer.and_then(|writer| Ok((writer, self.copy(&origins)?)));
-            let (writer, parts) = self.or_discard(&draft, copied)?;
+            let parts = self.or_discard(&draft, self.copy(&origins).await).await?;
             let (manifest, timeout) = ((rank == 0).then_some(manifest), self.settings().timeout);
             let started = Background::start(draft.clone(), writer, parts, manifest, timeout);
-            self.checkpoints.saving = Some(self.or_discard(&draft, started)?);
+            self.checkpoints.saving = Some(self.or_discard(&draft, started).await?);
         } else {
-            let written = writer.and_then(|mut writer| {
-                self.each_part(&origins, |bytes| writer.write(bytes))?;
-                writer.finish()
-            });
-            self.or_discard(&draft, written)?;
-            self.on_rank_0(SAVE, || draft.commit(manifest))?;
+            let written = self.each_part(&origins, |bytes| writer.write(bytes)).await;
+            self.or_discard(&draft, written.and_then(|()| writer.finish())).await?;
+            self.together(SAVE).on_rank_0(|| draft.commit(manifest)).await?;
         }
         Ok(path)
     }
 
     /// Waits until the save in the background, if there is one, is complete or has failed. Every
     /// rank must call it.
-    pub fn wait_for_checkpoint(&mut self) -> Result<()> {
+    pub async fn wait_for_checkpoint(&mut self) -> Result<()> {
         let Some(mut saving) = self.checkpoints.saving.take() else { return Ok(()) };
         // Rank 0's thread waits for the others' files, so it is joined once their fate is known.
-        let written = self.pool(WAIT, if self.world.rank() == 0 { Ok(()) } else { saving.join() });
+        let written = self
+            .together(WAIT)
+            .all(if self.world.rank() == 0 { Ok(()) } else { saving.join() })
+            .await;
         if written.is_err() {
             saving.stop();
         }
-        let committed =
-            self.on_rank_0(WAIT, || saving.join().inspect_err(|_| saving.draft.discard()));
+        let committed = self
+            .together(WAIT)
+            .on_rank_0(|| saving.join().inspect_err(|_| saving.draft.discard()))
+            .await;
         written.and(committed).map_err(|error| match error {
             Error::Checkpoint(cause) => Error::Checkpoint(format!(
                 "the background save of {} failed: {cause}",
@@ -89,8 +92,8 @@ impl Engine {
     }
 
     /// Returns `own` if it is a success on every rank, and otherwise deletes what was written.
-    fn or_discard<T>(&self, draft: &Draft, own: Result<T>) -> Result<T> {
-        let outcome = self.all_succeed(SAVE, own);
+    async fn or_discard<T>(&self, draft: &Draft, own: Result<T>) -> Result<T> {
+        let outcome = self.together(SAVE).succeed(own).await;
         if outcome.is_err() && self.world.rank() == 0 {
             draft.discard();
         }
@@ -98,7 +101,7 @@ impl Engine {
     }
 
     fn check_no_gradients(&self) -> Result<()> {
-        if !self.is_mid_window() {
+        if !self.passes(|passes| passes.window.is_begun()) {
             return Ok(());
         }
         Err(Error::Usage(format!(
@@ -137,12 +140,13 @@ impl Engine {
                 dtype: tensor_type(param.dtype_of(kind)),
                 shape: vec![range.len()],
             };
-            let held = |slot, dtype| Origin::Executor(index, slot, range.clone(), dtype);
-            contents.push((entry(Kind::Weight), held(Slot::Weight, param.dtype_of(Kind::Weight))));
+            let held = |name, dtype| Origin::Executor(index, name, range.clone(), dtype);
+            contents.push((entry(Kind::Weight), held(MASTER, param.dtype_of(Kind::Weight))));
+            let moments = self.updater(index).map_or(&[][..], |updater| updater.moments());
             for (moment, key) in param.optimizer.iter().flat_map(|s| &s.moments).enumerate() {
                 let origin = match given.and_then(|given| given.pieces.get(key)) {
                     Some(piece) => Origin::Caller(bytemuck::cast_slice(&piece[range.clone()])),
-                    None => held(Slot::Moment(moment), Dtype::F32),
+                    None => held(moments[moment], Dtype::F32),
                 };
                 states.push((entry(Kind::State(key)), origin));
             }
@@ -169,48 +173,47 @@ impl Engine {
     }
 
     /// Hands the bytes of each tensor to `take`, holding one at a time.
-    fn each_part(
+    async fn each_part(
         &self,
         origins: &[Origin<'_>],
         mut take: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut room = Vec::new();
-        origins.iter().try_for_each(|origin| match origin {
-            Origin::Caller(bytes) => take(bytes),
-            Origin::Executor(param, slot, range, dtype) => {
-                self.with_piece(*param, *slot, |piece| {
-                    take(cast(piece.slice(range.clone()), *dtype, &mut room).bytes())
-                })
+        let mut scratch = Vec::new();
+        for origin in origins {
+            match origin {
+                Origin::Caller(bytes) => take(bytes)?,
+                &Origin::Executor(param, name, ref range, dtype) => {
+                    let mut driver = self.driver();
+                    let (executor, copy) = (driver.executor(self.id), &mut Vec::new());
+                    let piece =
+                        match executor.store.as_ref().and_then(|store| store.view(param, name)) {
+                            Some(piece) => piece,
+                            None => {
+                                *copy = executor.read(param, name).await?;
+                                copy[..].into()
+                            }
+                        };
+                    take(cast(piece.slice(range.clone()), dtype, &mut scratch).bytes())?;
+                }
             }
-        })
-    }
-
-    /// Shows `look` this rank's piece of `param`, in place if it is in host memory.
-    fn with_piece(
-        &self,
-        param: usize,
-        slot: Slot,
-        look: impl FnOnce(Floats<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let mut channel = self.channel();
-        let executor = &mut channel.member(self.id).executor;
-        match executor.shards().and_then(|shards| shards.view(param, slot)) {
-            Some(piece) => look(piece),
-            None => look(executor.read(param, slot)?.as_slice().into()),
         }
+        Ok(())
     }
 
-    fn copy(&self, origins: &[Origin<'_>]) -> Result<Vec<Vec<u8>>> {
+    async fn copy(&self, origins: &[Origin<'_>]) -> Result<Vec<Vec<u8>>> {
         let mut parts = Vec::new();
-        self.each_part(origins, |bytes| {
+        let copy = |bytes: &[u8]| {
             let mut part = Vec::new();
             part.try_reserve_exact(bytes.len()).map_err(|_| {
-                Error::System("there is no memory for a copy to save; turn async_save off".into())
+                Error::Checkpoint(
+                    "there is no memory for a copy to save; turn async_save off".into(),
+                )
             })?;
             part.extend_from_slice(bytes);
             parts.push(part);
             Ok(())
-        })?;
+        };
+        self.each_part(origins, copy).await?;
         Ok(parts)
     }
 }

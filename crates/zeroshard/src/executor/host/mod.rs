@@ -1,0 +1,73 @@
+//! The host executor's collectives, over shared memory or MPI.
+
+mod gather;
+mod pool;
+mod reduce;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use zeroshard_comm::{DiskFile, PeerMemory, Result};
+
+pub use self::pool::Lease;
+use self::pool::Pool;
+use self::reduce::Held;
+use super::{Fault, SharedTransport};
+use crate::layout::Piece;
+use crate::store::Store;
+use crate::sync::lock;
+
+pub(super) struct Host {
+    transport: SharedTransport,
+    /// The other ranks' weights, laid out like this rank's. Empty if ranks share no memory.
+    peers: Vec<Option<PeerMemory>>,
+    /// Every rank's weights on disk. Empty if there are none, or ranks share no memory.
+    files: Vec<DiskFile>,
+    pub pool: Pool,
+    held: Option<Held>,
+    /// The first gradient that a reduce found not to be finite.
+    pub fault: Option<Fault>,
+}
+
+impl Host {
+    /// Puts the weights of `store`, which are still unwritten, where the other ranks can read them.
+    pub fn new(transport: &SharedTransport, store: &mut Store) -> Result<Self> {
+        let pool = Pool::new(&store.layout)?;
+        let (memory, file) = store.weights();
+        let shared = lock(transport).share(memory.bytes().len())?;
+        *memory = shared.own;
+        let files =
+            file.map(|own| lock(transport).share_files(own)).transpose()?.unwrap_or_default();
+        let transport = Arc::clone(transport);
+        Ok(Self { transport, peers: shared.peers, files, pool, held: None, fault: None })
+    }
+}
+
+/// The part of a piece that one chunk carries.
+struct Span {
+    /// Its elements in the flattened parameter.
+    in_param: Range<usize>,
+    /// Its elements in the piece.
+    in_piece: Range<usize>,
+    /// Its elements in the chunk.
+    in_chunk: Range<usize>,
+}
+
+impl Span {
+    /// The part of `piece` that lies in `chunk`, a range of its shard.
+    fn of(piece: &Piece, chunk: &Range<usize>) -> Option<Self> {
+        let (start, end) =
+            (piece.at.max(chunk.start), (piece.at + piece.range.len()).min(chunk.end));
+        let from = |origin: usize, base: usize| base + start - origin..base + end - origin;
+        (start < end).then(|| Self {
+            in_param: from(piece.at, piece.range.start),
+            in_piece: from(piece.at, 0),
+            in_chunk: from(chunk.start, 0),
+        })
+    }
+}
+
+/// A range of elements of `size` bytes, in bytes.
+fn in_bytes(range: &Range<usize>, size: usize) -> Range<usize> {
+    range.start * size..range.end * size
+}

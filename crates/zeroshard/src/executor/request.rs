@@ -1,0 +1,82 @@
+//! What the engine asks of its front end.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use zeroshard_kernels::{Dtype, Hyper, Step};
+
+use super::Lease;
+use crate::layout::Layout;
+
+/// One piece of work for the front end. Where it says "answer", the engine waits for a tensor.
+#[allow(missing_docs)]
+pub enum Request {
+    /// Answer with every rank's `part`, joined in rank order.
+    AllGather { part: Vec<u8>, timeout: Duration },
+    /// Tell the other ranks, as far as possible, that this one gives up and why.
+    Abort { message: String },
+    /// Start to gather one bucket of a gather: in FP8 if there are `scales`, one for each parameter.
+    Gather { gather: usize, bucket: usize, scales: Option<Vec<f32>>, keep: bool },
+    /// The host executor has gathered one.
+    Gathered { gather: usize, bucket: usize, lease: Lease },
+    /// Wait for a gather that was kept, and give its weights to the model, unless it has them.
+    Expose { gather: usize },
+    /// Drop a gather that was kept.
+    Release { gather: usize },
+    /// Add `factor` times a gradient to this rank's own whole sum, which starts anew if `fresh`.
+    Hold { param: usize, factor: f32, fresh: bool },
+    /// Drop a gradient.
+    Discard { param: usize },
+    /// Start to sum a bucket over the ranks. This rank gives `factor` times its gradients of `own`,
+    /// or its `held` sums of them, and zeros for the rest. Each of `sums` is a parameter whose piece
+    /// of the result goes into its gradient, and whether it replaces that.
+    Reduce { bucket: usize, sums: Vec<(usize, bool)>, own: Vec<usize>, factor: f32, held: bool },
+    /// Answer, with nothing, once the sums that were started are in place.
+    FinishReduces,
+    /// Give a frozen bucket its masters.
+    Activate { bucket: usize },
+    /// Finish the sums. Answer with the norm of each `own` gradient of a reduce since the last time,
+    /// and then of this rank's piece of the summed gradient of each of `params`.
+    Measure { params: Vec<usize> },
+    /// Advance Lamb's moments. Answer with the norms of each piece and of its coming update.
+    LambMoments { batches: Vec<Batch> },
+    /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype.
+    Update { batches: Vec<Batch>, foreign: Vec<usize> },
+    /// Make the new weights of `buckets` what the model sees.
+    Publish { buckets: Vec<usize> },
+    /// Answer with the largest magnitude in this rank's piece of each of `params`.
+    Amaxes { params: Vec<usize> },
+    /// Answer with this rank's piece of some state, in fp32.
+    Read { param: usize, name: &'static str },
+    /// Overwrite this rank's piece of some state, and answer with nothing.
+    Write { param: usize, name: &'static str, dtype: Dtype, bytes: Vec<u8> },
+}
+
+/// Parameters whose updates share their scalars, so that one fused call can do them all.
+#[derive(Clone, Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct Batch {
+    pub hyper: Hyper,
+    /// The names of the rule's moments.
+    pub moments: &'static [&'static str],
+    pub count: u64,
+    pub step_size: f64,
+    pub grad_scale: f32,
+    pub params: Vec<usize>,
+    /// For Lamb, each parameter's trust ratio.
+    pub trusts: Vec<f64>,
+}
+
+impl Batch {
+    /// Each run of `steps` that is of one group and has had as many updates.
+    pub(super) fn all(layout: &Layout, steps: &[(usize, Step)]) -> Vec<Self> {
+        let key = |(param, step): &(usize, Step)| (layout.params[*param].group, step.count);
+        let batch = |steps: &[(usize, Step)]| {
+            let Step { hyper, count, grad_scale, .. } = steps[0].1;
+            let (params, trusts) = steps.iter().map(|(param, step)| (*param, step.trust)).unzip();
+            let (moments, step_size) = (hyper.rule.moments(), hyper.step_size(count));
+            Self { hyper, moments, count, step_size, grad_scale, params, trusts }
+        };
+        steps.chunk_by(|a, b| key(a) == key(b)).map(batch).collect()
+    }
+}

@@ -1,0 +1,278 @@
+//! A rank's named, typed state on the host: in memory, or on disk.
+//!
+//! May import: `config`, `layout`, `numerics`.
+
+mod buffer;
+mod state;
+mod stream;
+mod update;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use zeroshard_comm::{DiskFile, Memory, Result};
+use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut};
+
+pub use self::buffer::Region;
+pub(crate) use self::buffer::Source;
+use self::buffer::{Buffer, Extent};
+pub(crate) use self::state::State;
+pub use self::state::{GRAD, MASTER, WEIGHT};
+pub(crate) use self::stream::STREAM_BYTES;
+use self::stream::{CHUNK, Stream};
+use crate::config::{Offload, Settings};
+use crate::layout::Layout;
+use crate::numerics::Updater;
+
+/// How a store's weights are used from outside.
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    /// Whether the model computes on the kept buckets, which are then stored gathered.
+    pub views: bool,
+    /// Whether other ranks read them.
+    pub shared: bool,
+}
+
+/// The state of one engine on one rank.
+pub(crate) struct Store {
+    pub layout: Arc<Layout>,
+    pub rank: usize,
+    access: Access,
+    /// With `nvme`, the folder of the sharded weights, and that of all other state.
+    folders: [Option<PathBuf>; 2],
+    buffers: BTreeMap<&'static str, Buffer>,
+    stream: Stream,
+    /// Which buckets are trained, and so have their masters.
+    active: Vec<bool>,
+}
+
+impl Store {
+    /// Makes the buffers, and takes the disk space, for the state that the parameters start with.
+    /// Other state gets its buffer when it is first written.
+    pub fn new(
+        layout: &Arc<Layout>,
+        rank: usize,
+        settings: &Settings,
+        updaters: &[Option<&Updater>],
+        access: Access,
+    ) -> Result<Self> {
+        let folders = [&settings.offload_param, &settings.offload_optimizer].map(|to| match to {
+            Offload::Nvme { path } => Some(path.clone()),
+            _ => None,
+        });
+        let active = layout.buckets.iter().map(|bucket| !bucket.frozen).collect();
+        let (buffers, stream) = (BTreeMap::new(), Stream::new()?);
+        let mut store =
+            Self { layout: Arc::clone(layout), rank, access, folders, buffers, stream, active };
+        let mut used = BTreeMap::<_, Vec<bool>>::new();
+        for ((param, place), &updater) in layout.params.iter().zip(&layout.places).zip(updaters) {
+            for State { name, .. } in State::all(param, updater) {
+                let unused = || vec![false; layout.buckets.len()];
+                used.entry(name).or_insert_with(unused)[place.bucket] = true;
+            }
+        }
+        store.add(WEIGHT, |_| true)?;
+        used.into_iter().try_for_each(|(name, used)| store.add(name, |bucket| used[bucket]))?;
+        Ok(store)
+    }
+
+    /// Makes the buffer `name` unless it exists, with disk space for the buckets that are `used`.
+    fn add(&mut self, name: &'static str, used: impl Fn(usize) -> bool) -> Result<()> {
+        if self.buffers.contains_key(name) {
+            return Ok(());
+        }
+        let (layout, is_weight) = (&self.layout, name == WEIGHT);
+        let buckets = || 0..layout.buckets.len();
+        let folder = &self.folders[usize::from(!is_weight)];
+        let on_disk =
+            |bucket: usize| folder.is_some() && !(is_weight && layout.buckets[bucket].kept);
+        let size = |bucket: usize| self.dtype(layout.buckets[bucket].params[0], name).size();
+        // Weights are laid out alike on every rank, so that each can find the others'.
+        let len = |bucket: usize| match is_weight {
+            true if self.is_viewed(bucket) => layout.buckets[bucket].gathered_len,
+            true => layout.buckets[bucket].shard_len,
+            false => layout.shard_len(bucket, self.rank),
+        };
+        let sizes: Vec<_> = buckets().map(|bucket| size(bucket) * len(bucket)).collect();
+        let idle = |bucket| if is_weight { on_disk(bucket) } else { !used(bucket) };
+        let (places, total) = Buffer::place(&sizes, idle);
+        let reserved = buckets().filter(|&bucket| on_disk(bucket) && used(bucket)).map(|bucket| {
+            let start = places[bucket].start;
+            start..start + size(bucket) * layout.shard_len(bucket, self.rank)
+        });
+        let (reserved, pooled) = (Vec::from_iter(reserved), !(is_weight && self.access.shared));
+        let extent = folder.as_ref().map(|folder| Extent::new(folder, total, &reserved, pooled));
+        let (extent, buckets) =
+            (extent.transpose()?, places.into_iter().zip(buckets().map(on_disk)));
+        let buffer = Buffer { extent, buckets: buckets.collect(), memory: Memory::zeroed(total)? };
+        self.buffers.insert(name, buffer);
+        Ok(())
+    }
+
+    /// The memory of the weights, which may be replaced before any is written, and their file.
+    pub fn weights(&mut self) -> (&mut Memory, Option<&DiskFile>) {
+        let buffer = self.buffers.get_mut(WEIGHT).expect("every store has weights");
+        (&mut buffer.memory, buffer.extent.as_ref().map(|extent| &*extent.file))
+    }
+
+    /// Whether the model computes on this store's copy of `bucket`.
+    pub fn is_viewed(&self, bucket: usize) -> bool {
+        self.access.views && self.layout.buckets[bucket].kept
+    }
+
+    /// Gives a frozen bucket its masters.
+    pub fn activate(&mut self, bucket: usize) -> Result<()> {
+        if !self.active[bucket] && self.layout.buckets[bucket].dtype != Dtype::F32 {
+            for param in self.layout.buckets[bucket].params.clone() {
+                let weights = self.read(param, WEIGHT)?;
+                self.cast_into(param, MASTER, 0, weights.as_slice().into())?;
+            }
+        }
+        self.active[bucket] = true;
+        Ok(())
+    }
+
+    /// The buffer that `name` leads to for `param`.
+    fn resolve(&self, param: usize, name: &'static str) -> &'static str {
+        let is_16_bit = self.layout.params[param].dtype != Dtype::F32;
+        let has_master = is_16_bit && self.active[self.layout.places[param].bucket];
+        if name == MASTER && !has_master { WEIGHT } else { name }
+    }
+
+    fn dtype(&self, param: usize, name: &'static str) -> Dtype {
+        State::of(&self.layout.params[param], name).dtype
+    }
+
+    /// The elements of this rank's piece of `param`.
+    fn len(&self, param: usize) -> usize {
+        self.layout.piece(param, self.rank).range.len()
+    }
+
+    /// Where some `elements` of `rank`'s piece of `param` are in that rank's buffer. For another
+    /// rank, that holds only for the weights.
+    pub fn bytes(
+        &self,
+        param: usize,
+        name: &'static str,
+        rank: usize,
+        elements: &Range<usize>,
+    ) -> Range<usize> {
+        let (place, piece) = (self.layout.places[param], self.layout.piece(param, rank));
+        let gathered = name == WEIGHT && self.is_viewed(place.bucket);
+        let at = if gathered { place.offset + piece.range.start } else { piece.at };
+        let size = self.dtype(param, name).size();
+        let start = self.buffers[name].buckets[place.bucket].0.start + at * size;
+        start + elements.start * size..start + elements.end * size
+    }
+
+    /// Where this rank's shard of `bucket` is in the buffer `name`.
+    pub fn region(&mut self, bucket: usize, name: &'static str) -> Result<Region> {
+        let name = self.resolve(self.layout.buckets[bucket].params[0], name);
+        self.add(name, |_| false)?;
+        let buffer = &self.buffers[name];
+        Ok(buffer.region(bucket, buffer.buckets[bucket].0.clone()))
+    }
+
+    /// Some `elements` of this rank's piece of `param`, to read. The buffer must exist.
+    pub fn source(&self, param: usize, name: &'static str, elements: &Range<usize>) -> Source<'_> {
+        let (buffer, bytes) = (&self.buffers[name], self.bytes(param, name, self.rank, elements));
+        match buffer.on_disk(self.layout.places[param].bucket, &bytes) {
+            Some((file, bytes)) => Source::Disk(file, bytes),
+            None => Source::Memory(&buffer.memory.bytes()[bytes]),
+        }
+    }
+
+    /// Lets `change` write some `elements` of this rank's piece of `param`. On disk they come in
+    /// parts, each with its place among them, and if they are `fresh` without their old values.
+    pub fn modify(
+        &mut self,
+        (param, name): (usize, &'static str),
+        elements: &Range<usize>,
+        fresh: bool,
+        mut change: impl FnMut(Range<usize>, &mut [u8]),
+    ) -> Result<()> {
+        self.add(name, |_| false)?;
+        let (bytes, size) =
+            (self.bytes(param, name, self.rank, elements), self.dtype(param, name).size());
+        let buffer = self.buffers.get_mut(name).expect("it was just added");
+        let Some((file, bytes)) = buffer.on_disk(self.layout.places[param].bucket, &bytes) else {
+            change(0..elements.len(), &mut buffer.memory.bytes_mut()[bytes]);
+            return Ok(());
+        };
+        chunks(elements.len(), CHUNK).try_for_each(|part| {
+            let start = bytes.start + part.start * size;
+            let copy = &mut self.stream.scratch()[..part.len() * size];
+            if !fresh {
+                file.read(start, copy)?;
+            }
+            change(part, copy);
+            file.write(start, copy)
+        })
+    }
+
+    /// This rank's piece of `param` as it is stored, if that is in memory.
+    pub fn view(&self, param: usize, name: &'static str) -> Option<Floats<'_>> {
+        let name = *self.buffers.get_key_value(self.resolve(param, name))?.0;
+        match self.source(param, name, &(0..self.len(param))) {
+            Source::Memory(bytes) => Some(Floats::new(self.dtype(param, name), bytes)),
+            _ => None,
+        }
+    }
+
+    /// This rank's piece of `param`, in fp32. State that was never written is zero.
+    pub fn read(&self, param: usize, name: &'static str) -> Result<Vec<f32>> {
+        let (name, mut values) = (self.resolve(param, name), vec![0.0; self.len(param)]);
+        if self.buffers.contains_key(name) {
+            let source = self.source(param, name, &(0..values.len()));
+            source.in_parts(self.dtype(param, name), |at, part| {
+                Cpu::best().cast(part, (&mut values[at..at + part.numel()]).into());
+            })?;
+        }
+        Ok(values)
+    }
+
+    /// The largest magnitude in this rank's piece of `param`, in the compute dtype.
+    pub fn amax(&self, param: usize) -> Result<f32> {
+        let (source, mut bits) = (self.source(param, WEIGHT, &(0..self.len(param))), 0);
+        // Magnitudes are in the order of their bits, with NaN above all.
+        source.in_parts(self.dtype(param, WEIGHT), |_, part| {
+            bits = Cpu::best().amax(part).to_bits().max(bits);
+        })?;
+        Ok(f32::from_bits(bits))
+    }
+
+    /// Overwrites this rank's piece of `param` from its element `at` on. Weights follow a master.
+    pub fn write(
+        &mut self,
+        param: usize,
+        name: &'static str,
+        at: usize,
+        values: Floats<'_>,
+    ) -> Result<()> {
+        let name = self.resolve(param, name);
+        if name == MASTER {
+            self.cast_into(param, WEIGHT, at, values)?;
+        }
+        self.cast_into(param, name, at, values)
+    }
+
+    fn cast_into(
+        &mut self,
+        param: usize,
+        name: &'static str,
+        at: usize,
+        values: Floats<'_>,
+    ) -> Result<()> {
+        let (dtype, end) = (self.dtype(param, name), self.len(param).min(at + values.numel()));
+        self.modify((param, name), &(at..end), true, |part, target| {
+            Cpu::best().cast(values.slice(part), FloatsMut::new(dtype, target));
+        })
+    }
+}
+
+/// Cuts `len` elements into chunks of at most `most`.
+pub(crate) fn chunks(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(most).map(move |start| start..len.min(start + most))
+}

@@ -1,0 +1,63 @@
+"""The layout that Rust computed, as this rank needs it. All positions count elements."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensors import DTYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """Where one parameter is."""
+
+    index: int
+    shape: list[int]
+    numel: int
+    bucket: int
+    offset: int  # in the bucket's gathered buffer
+    joined: int  # in the bucket's shards, joined in rank order
+    start: int  # of this rank's piece, in the flattened parameter
+    stop: int
+    at: int  # of this rank's piece, in its shard
+    padded: int  # the piece's length with padding
+
+    def of_whole(self, whole: Tensor) -> Tensor:
+        return whole.detach().reshape(-1)[self.start : self.stop]
+
+    def in_shard(self, shard: Tensor) -> Tensor:
+        return shard[self.at : self.at + self.stop - self.start]
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    """Parameters that travel in one collective."""
+
+    index: int
+    dtype: torch.dtype
+    params: list[Place]
+    cut: str | None  # the layout, or None if every rank owns all of it
+    gather: int  # the gather that it is part of
+    fp8_gather: int | None  # the one that has it in FP8, if there is one
+    kept: bool  # whether its weights stay whole between uses
+    frozen: bool
+    gathered_len: int
+    shard_len: int  # on this rank
+    shard_lens: list[int]  # on every rank, in the "whole" layout
+
+
+class Layout:
+    def __init__(self, described: dict[str, Any]) -> None:
+        self.params = [Place(**place) for place in described["params"]]
+        self.buckets: list[Bucket] = []
+        for bucket in described["buckets"]:
+            params = [self.params[index] for index in bucket["params"]]
+            fields = bucket | {"dtype": DTYPES[bucket["dtype"]], "params": params}
+            self.buckets.append(Bucket(**fields))
+        # The buckets that are gathered together, and whether that is in FP8.
+        self.gathers: list[tuple[list[Bucket], bool]] = [
+            ([self.buckets[index] for index in gather["buckets"]], gather["fp8"])
+            for gather in described["gathers"]
+        ]

@@ -1,0 +1,91 @@
+"""Tensors as views of Rust's memory, and as capsules for Rust."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _core
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_EXPORTED = {*DTYPE_NAMES, torch.uint8}
+# Prime, so that swapping two rows of a matrix moves their words to other columns.
+_COLUMNS = 251
+
+
+def memory(owner: _core.Buffer | Tensor) -> Any:
+    """The bytes of a buffer or of a contiguous CPU tensor, in an object that keeps them alive."""
+    if isinstance(owner, Tensor):
+        assert owner.is_cpu and owner.is_contiguous()
+        raw: Any = (ctypes.c_char * owner.nbytes).from_address(owner.data_ptr())
+    else:
+        raw = (ctypes.c_char * owner.size).from_address(owner.address)
+    raw.owner = owner
+    return raw
+
+
+def view(raw: Any, dtype: torch.dtype, offset: int = 0, count: int | None = None) -> Tensor:
+    """A flat tensor over ``count`` elements of a buffer, from element ``offset`` on."""
+    if isinstance(raw, _core.Buffer):
+        raw = memory(raw)
+    if count is None:
+        count = len(raw) // dtype.itemsize
+    if count == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(raw, dtype=dtype, count=count, offset=offset * dtype.itemsize)
+
+
+def export(tensor: Tensor) -> object:
+    """The elements of ``tensor`` as a DLPack capsule for Rust. They are copied only if need be."""
+    dtype = tensor.dtype if tensor.dtype in _EXPORTED else torch.float32
+    flat = tensor.detach().to("cpu", dtype).contiguous().view(-1)
+    # A tensor that is mapped from a file may start at any byte.
+    return torch.to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
+
+
+def empty_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def freed(size: int) -> None:
+    """Returns a large tensor's pages to the system. glibc would keep and seldom reuse them."""
+    if size >= 1 << 20 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    return bytes(memory(tensor.detach().cpu().contiguous()))
+
+
+def from_bytes(data: bytes) -> Tensor:
+    return view(bytearray(data), torch.uint8)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Changes with nearly any write, also one that a version counter doesn't see."""
+    halves = tensor.view(-1).view(torch.int16)
+    whole = halves.numel() // (4 * _COLUMNS) * (4 * _COLUMNS)
+    sums = halves[whole:]
+    if whole:
+        sums = torch.cat([halves[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0), sums])
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=tensor.device)).sum()
+
+
+class PlainTensors:
+    """Makes ordinary tensors in a ``with`` block, whatever mode or transform the caller is in.
+
+    Dispatch modes don't see it, or selective checkpointing would expect its work in both passes.
+    """
+
+    def __enter__(self) -> None:
+        c = torch._C
+        self._guards = (c._InferenceMode(False), c._DisableFuncTorch(), c._DisableTorchDispatch())
+        for guard in self._guards:
+            guard.__enter__()
+        c._set_grad_enabled(False)  # leaving inference mode's guard restores it
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)

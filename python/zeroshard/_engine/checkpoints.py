@@ -1,0 +1,270 @@
+"""The engine's checkpoint methods."""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _core
+from .._bridge.log import logger
+from .._bridge.tensors import DTYPE_NAMES
+from .._checkpoint import foreign, randomness
+from .._checkpoint.codec import Packed, decode, encode, pack, unpack
+from .._optim import optimizer as _optimizer
+from .._optim.schedule import Schedule
+from .._params import state_dict as _state_dict
+from .getters import Getters
+from .loader import Loader
+
+T = TypeVar("T")
+Folder = str | os.PathLike[str]
+
+
+class CheckpointCalls(Getters):
+    module: nn.Module
+    lr_scheduler: Any
+    training_dataloader: Loader | None
+    micro_steps: int
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: str | int | None = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        async_save: bool = False,
+        keep: int | None = None,
+    ) -> bool:
+        """Saves all training state to ``save_dir/tag``. Every rank must call it, after a step.
+
+        Args:
+            tag: The default is ``global_step{N}``.
+            client_state: Numbers, strings, tensors, and lists and dicts of them. Rank 0's is saved.
+            save_latest: Whether a load with no tag may pick this checkpoint.
+            async_save: Returns after one copy in memory. A failure is raised by the next save, load
+                or ``wait_for_checkpoint``, and otherwise fails the process at exit.
+            keep: Then deletes all but this many newest checkpoints in ``save_dir``.
+        """
+        parts = self._parts
+
+        def collect() -> dict[str, Any]:
+            if keep is not None and keep < 1:
+                raise ValueError(f"keep must be at least 1, not {keep}")
+            own = {"client_state": client_state or {}, "micro_steps": self.micro_steps}
+            contents = self._contents(own | self._training_values())
+            contents["per_rank"] = randomness.capture(parts.device)
+            contents["optimizer"] = self._foreign_name()
+            contents["states"] = foreign.capture(parts.foreign) if parts.foreign else {}
+            return contents
+
+        contents = self._prepare("save_checkpoint", collect)
+        options = {
+            "tag": None if tag is None else str(tag),
+            "save_latest": bool(save_latest),
+            "exclude_frozen": bool(exclude_frozen_parameters),
+            "async_save": bool(async_save),
+            "keep": keep,
+        }
+        parts.world.run(_core.Checkpoints(parts.core).save(save_dir, options, contents))
+        if async_save:
+            _saving.add(self)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Waits until an ``async_save`` is complete, or raises. Every rank must call it."""
+        _saving.discard(self)
+        self._parts.world.run(_core.Checkpoints(self._parts.core).wait(False))
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Loads a checkpoint of any world size, stage or precision. Every rank must call it.
+
+        Returns its path and its ``client_state``. With no tag it takes the newest complete one,
+        and returns ``(None, None)`` if there is none.
+        """
+        parts = self._parts
+        buffers = self._prepare("load_checkpoint", lambda: self._pack_buffers(with_bytes=False))
+        options = {
+            "tag": None if tag is None else str(tag),
+            "strict": bool(load_module_strict),
+            "optimizer": bool(load_optimizer_states),
+            "schedule": bool(load_lr_scheduler_states),
+            "module_only": bool(load_module_only),
+        }
+        parts.weights.sharded.release_all()
+        calls = _core.Checkpoints(parts.core)
+        loaded = parts.world.run(calls.load(load_dir, options, buffers, self._foreign_name()))
+        if loaded is None:
+            if parts.world.rank == 0:
+                logger.warning(f"{load_dir} has no complete checkpoint, so nothing was loaded")
+            return None, None
+
+        path, contents, schedule_steps = loaded
+        if parts.fp8 is not None:
+            parts.fp8.forget()
+        parts.weights.changed(list(range(len(parts.weights.params))))
+        values = decode(contents["values"], contents["shared"])
+        rest = {key: unpack(packed) for key, packed in contents["buffers"].items()}
+        own = _state_dict.entries(self.module, parts.weights)
+        rest |= {key: value for key, value in values.get("extra_state", {}).items() if key in own}
+        self.module.load_state_dict(rest, strict=False)
+        if not load_module_only:
+            if load_optimizer_states:
+                self._restore_groups(values.get("groups"), keep_rates=not load_lr_scheduler_states)
+                if parts.foreign is not None:
+                    foreign.restore(parts.foreign, contents["states"])
+            if load_lr_scheduler_states:
+                self._restore_scheduler(values.get("scheduler"), schedule_steps)
+            if self.training_dataloader is not None and "loader" in values:
+                self.training_dataloader.load_state_dict(values["loader"])
+            self.micro_steps = values.get("micro_steps", 0)
+            randomness.restore(contents["per_rank"], parts.device)
+        return os.fspath(path), values.get("client_state", {})
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "model.safetensors",
+        exclude_frozen_parameters: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> bool:
+        """Writes ``model.safetensors`` and a Hugging Face model's config. Every rank must call it.
+
+        ``dtype`` is the config's precision by default.
+        """
+        parts = self._parts
+
+        def collect() -> dict[str, Any]:
+            if dtype is not None and dtype not in DTYPE_NAMES:
+                raise ValueError(f"dtype must be float32, bfloat16 or float16, not {dtype}")
+            contents = self._contents({})
+            if exclude_frozen_parameters:
+                frozen = {n for n, p in self.module.named_parameters() if not p.requires_grad}
+                contents["keys"] = [key for key in contents["keys"] if key[1] not in frozen]
+            return contents
+
+        contents = self._prepare("save_16bit_model", collect)
+        if save_filename != "model.safetensors" and parts.world.rank == 0:
+            logger.warning(f"the weights go to model.safetensors, not to {save_filename}")
+        name = parts.settings["precision"] if dtype is None else DTYPE_NAMES[dtype]
+        parts.world.run(_core.Checkpoints(parts.core).save_model(save_dir, name, contents))
+        return True
+
+    def _prepare(self, call: str, collect: Callable[[], T]) -> T:
+        """Meets the other ranks, so that what only this one can't store fails on all."""
+        parts, problem = self._parts, None
+        parts.weights.sync_writes()
+        parts.core.set_updaters(_optimizer.updaters(self.optimizer))
+        try:
+            result = collect()
+        except ValueError as error:
+            problem = str(error)
+        parts.world.run(parts.core.meet(call, problem))
+        self.wait_for_checkpoint()
+        return result
+
+    def _foreign_name(self) -> str | None:
+        return type(self.optimizer).__name__ if self._parts.foreign else None
+
+    def _pack_buffers(self, with_bytes: bool) -> dict[str, Packed]:
+        entries = _state_dict.entries(self.module, self._parts.weights)
+        own = {key: entry[0] for key, entry in entries.items() if not isinstance(entry, int)}
+        return {key: pack(v, key, with_bytes) for key, v in own.items() if isinstance(v, Tensor)}
+
+    def _contents(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The model's part of a checkpoint, and ``values``. The fields are ``Extras`` in Rust."""
+        weights, keys, extra_state = self._parts.weights, [], {}
+        for key, entry in _state_dict.entries(self.module, weights).items():
+            if isinstance(entry, int) or isinstance(entry[0], Tensor):
+                keys.append((key, weights.names[entry] if isinstance(entry, int) else key))
+            else:
+                extra_state[key] = entry[0]
+        shared: dict[str, Packed] = {}
+        values = values | {"extra_state": extra_state}
+        plain = {name: encode(value, name, shared) for name, value in values.items()}
+        return {
+            "keys": keys,
+            "buffers": self._pack_buffers(with_bytes=True),
+            "shared": shared,
+            "per_rank": {},
+            "values": plain,
+            "optimizer": None,
+            "states": {},
+            "files": _hugging_face_files(self.module),
+        }
+
+    def _training_values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self.optimizer is not None:
+            values["groups"] = [_optimizer.options(g) for g in self.optimizer.param_groups]
+        if hasattr(self.lr_scheduler, "state_dict"):
+            # A function is part of the script, not of the state.
+            state = {k: v for k, v in self.lr_scheduler.state_dict().items() if not callable(v)}
+            values["scheduler"] = [type(self.lr_scheduler).__name__, state]
+        if self.training_dataloader is not None:
+            values["loader"] = self.training_dataloader.state_dict()
+        return values
+
+    def _restore_groups(self, saved: list[dict[str, Any]] | None, keep_rates: bool) -> None:
+        if self.optimizer is None or saved is None:
+            return
+        if len(saved) != len(self.optimizer.param_groups):
+            logger.warning(
+                "the checkpoint has other parameter groups, so these keep their settings"
+            )
+            return
+        for group, options in zip(self.optimizer.param_groups, saved, strict=True):
+            # Two classes with the same kernel, such as two kinds of AdamW, differ in their keys.
+            keys = options.keys() if self._parts.foreign else options.keys() & group.keys()
+            kept = {"lr", "initial_lr"} if keep_rates else set()
+            group.update({key: options[key] for key in keys - kept})
+
+    def _restore_scheduler(self, saved: list[Any] | None, steps: int) -> None:
+        scheduler = self.lr_scheduler
+        if saved is not None and saved[0] == type(scheduler).__name__:
+            scheduler.load_state_dict(saved[1])
+        elif isinstance(scheduler, Schedule):
+            scheduler.step(steps - 1)
+        elif scheduler is not None:
+            logger.warning(f"the checkpoint has no state for {type(scheduler).__name__}")
+
+
+def _hugging_face_files(model: nn.Module) -> dict[str, bytes]:
+    files = {}
+    for name in ("config", "generation_config"):
+        if hasattr(config := getattr(model, name, None), "to_json_string"):
+            document = json.loads(config.to_json_string())  # type: ignore[union-attr]
+            if name == "config" and not document.get("architectures"):
+                document["architectures"] = [type(model).__name__]
+            files[f"{name}.json"] = json.dumps(document, indent=2).encode()
+    return files
+
+
+# Engines that are saving in the background. They are kept until their outcome has been heard.
+_saving: set[CheckpointCalls] = set()
+
+
+@atexit.register
+def _finish_saving() -> None:
+    for engine in _saving:
+        try:
+            engine._parts.world.run(_core.Checkpoints(engine._parts.core).wait(True))
+        except (RuntimeError, OSError) as error:
+            print(f"zeroshard: the last save failed: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)  # an exception here would leave the exit code at 0

@@ -1,0 +1,250 @@
+"""The engine that ``initialize`` returns: the calls of a DeepSpeed training loop."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from .._bridge.tensors import DTYPES, view
+from .._fp8.attach import detach
+from .._optim import optimizer as _optimizer
+from .._params import state_dict as _state_dict
+from .checkpoints import CheckpointCalls
+from .loader import Loader
+from .parts import Parts
+
+
+class Engine(CheckpointCalls, nn.Module):
+    """A model whose training state is sharded over the ranks. ``initialize`` makes one.
+
+    Attributes that it lacks are looked up on the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        scheduler: Any,
+        loader: Loader | None,
+        group: dist.ProcessGroup,
+        parts: Parts,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.module = model
+        self.optimizer, self.lr_scheduler = optimizer, scheduler
+        self.training_dataloader = loader
+        self.process_group = group
+        self.config: dict[str, Any] = parts.config.document()
+        self.micro_steps = 0
+        self.skip_reason: str | None = None
+        """Why the last step left the weights as they were, if it did."""
+        self._live: Parts | None = parts
+        self._grad_norm: float | None = None
+        self._step_applied = False
+        self._steps_scheduler = True
+        if optimizer is not None:
+            _optimizer.attach(optimizer, self)
+            vars(model)["zero_grad"] = _zero_grad_of(model, self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" or name.startswith("_"):
+            return super().__getattr__(name)
+        value = getattr(self.module, name)
+        # As one pass, so that a rank that is done serves those that are still decoding.
+        return partial(self._parts.forward.call, value) if name == "generate" else value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model. With ``fp16.auto_cast``, float inputs are cast first."""
+        settings = self._parts.settings
+        if settings["auto_cast"]:
+            dtype = DTYPES[settings["precision"]]
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+            )
+        return self._parts.forward.call(self.module, *args, **kwargs)
+
+    def backward(
+        self,
+        loss: Tensor,
+        retain_graph: bool = False,
+        scale_wrt_gas: bool = True,
+        *,
+        weight: float | Tensor | None = None,
+    ) -> Tensor:
+        """Adds the gradients of ``loss`` to the coming step, and returns the loss's share of it.
+
+        A step is the mean over ranks and micro-batches. With ``weight``, such as the number of
+        tokens that ``loss`` is the mean of, it is the weighted mean. ``scale_wrt_gas=False`` says
+        that the caller has already divided by the accumulation.
+        """
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"backward needs a loss of one element, but got {got}")
+        self._need_optimizer()
+        weight = None if weight is None else float(weight)
+        self._parts.backward.run(loss, weight, not scale_wrt_gas, retain_graph=retain_graph)
+        return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-batch, and at the end of an accumulation window updates the weights.
+
+        The scheduler is then stepped, with ``lr_kwargs``, unless the update was skipped.
+        """
+        self._advance(False, lr_kwargs or {})
+        self.micro_steps += 1
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Lets ranks run out of batches at different times.
+
+        A rank that leaves the block takes part in the others' steps until all have left, and a
+        last, partial window is then applied. A step divides by the accumulation times the ranks
+        that contributed to it.
+        """
+        yield
+        while self._advance(True, {}):
+            pass
+
+    def _advance(self, joined: bool, lr_kwargs: dict[str, Any]) -> bool:
+        """Returns whether the ranks took a step."""
+        self._need_optimizer()
+        parts = self._parts
+        run, timed, core = parts.world.run, parts.world.timed, parts.core
+        parts.backward.abandon()
+        parts.backward.take_assigned()
+        losses, self._step_applied = [], False
+        if joined or self.is_gradient_accumulation_boundary() or parts.fp8 is not None:
+            core.set_updaters(_optimizer.updaters(self.optimizer))
+            parts.weights.sync_writes()
+            parts.weights.sharded.release_all()
+            losses = parts.backward.take_losses()
+        if parts.fp8 is not None:
+            parts.fp8.push()
+        with timed("norm"):
+            update = run(core.begin_step(joined, losses))
+        if parts.fp8 is not None:
+            parts.weights.sharded.changed([])  # the scales have, and with them what was cast
+        if update is None:
+            return False
+        with timed("update"):
+            if parts.foreign is not None:
+                with torch.inference_mode(False), torch.no_grad():
+                    parts.foreign.step(*update)
+            run(core.update())
+        with timed("publish"):
+            self._grad_norm, self.skip_reason = run(core.finish_step())
+        parts.weights.changed(update[0])
+        self._step_applied = self.skip_reason is None
+        if self._step_applied and self._steps_scheduler and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        return True
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
+        if self._parts.world.run(self._parts.core.zero_grad()):
+            self._parts.backward.take_losses()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Changes nothing: the engine already reduces as seldom as the stage allows."""
+        return nullcontext()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """From now on the caller says whether a ``step`` ends the window."""
+        self._parts.core.set_boundary(bool(is_boundary))
+
+    def state_dict(self, *args: Any, rank0_only: bool = False, **kwargs: Any) -> Any:
+        """The plain model's state dict on the CPU, with fp32 masters. Every rank must call it.
+
+        With ``rank0_only``, the other ranks get an empty one and are spared the memory.
+        """
+        keep = not rank0_only or self._parts.world.rank == 0
+        state = _state_dict.gather(self.module, self._parts.weights, keep)
+        # As part of a larger module's.
+        into = kwargs.get("destination", OrderedDict())
+        into.update({kwargs.get("prefix", "") + key: value for key, value in state.items()})
+        return into
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        keep = self.global_rank == 0
+        frozen = {n for n, p in named.items() if exclude_frozen_parameters and not p.requires_grad}
+        dtypes = {name: param.dtype for name, param in named.items()}
+        state = _state_dict.gather(self.module, self._parts.weights, keep, frozen, dtypes)
+        return state if keep else None
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> _IncompatibleKeys:
+        """Loads a plain model's state dict. Every rank must call it with the same values."""
+        return _state_dict.load(self.module, self._parts.weights, state_dict, strict)
+
+    def local_state(self) -> dict[str, dict[str, Tensor]]:
+        """Copies of this rank's flat pieces: ``{name: {"weight", "grad", "exp_avg", ...}}``.
+
+        What the rank doesn't hold is absent. It doesn't communicate.
+        """
+        parts, state = self._parts, {}
+        for index, name in enumerate(parts.weights.names):
+            buffers = parts.world.run(parts.core.local_state(index))
+            if pieces := {kind: view(buffer, torch.float32) for kind, buffer in buffers.items()}:
+                state[name] = pieces
+            if parts.foreign is not None and index in parts.foreign.pieces:
+                own = parts.foreign.inner.state[parts.foreign.pieces[index]].items()
+                pieces |= {k: v.flatten().cpu().clone() for k, v in own if torch.is_tensor(v)}
+        return state
+
+    def memory_report(self) -> dict[str, Any]:
+        """The bytes that this rank holds by kind and by place, and their ``peak``."""
+        parts, own = self._parts, 0
+        if parts.foreign is not None:
+            states = parts.foreign.inner.state.values()
+            own = sum(v.nbytes for state in states for v in state.values() if torch.is_tensor(v))
+        report = parts.core.memory_report()
+        for key in ("moments", "host" if parts.executor.offloaded else "device", "peak"):
+            report[key] += own
+        return report
+
+    def destroy(self) -> None:
+        """Frees the engine, and leaves a plain model with whole weights. All ranks must call it."""
+        self._destroy({})
+
+    def _destroy(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        """The weights stay in the compute dtype, unless ``dtypes`` has their name."""
+        if self._live is None:
+            return
+        self.wait_for_checkpoint()
+        self._live.weights.give_back(dtypes)
+        detach(self.module)
+        for handle in self._live.hooks:
+            handle.remove()
+        if self.optimizer is not None:
+            _optimizer.detach(self.optimizer)
+            del vars(self.module)["zero_grad"]
+        self._live = None
+
+    def _need_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise RuntimeError(
+                "this engine has no optimizer; pass one to initialize, or name one in the config"
+            )
+
+
+def _zero_grad_of(model: nn.Module, engine: Engine) -> MethodType:
+    """The model has no gradients to clear, so its ``zero_grad`` must reach the engine's."""
+
+    def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+        type(module).zero_grad(module, set_to_none)
+        if module is model:  # and not a deep copy of it
+            engine.zero_grad()
+
+    return MethodType(zero_grad, model)

@@ -1,0 +1,135 @@
+"""``initialize``, with DeepSpeed's arguments and results."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from .._bridge.config import ConfigLike, read_config
+from .._bridge.log import logger
+from .._optim import optimizer as _optimizer
+from .._optim import schedule as _schedule
+from .._ranks.distributed import default_device, init_distributed
+from .engine import Engine
+from .loader import Loader
+from .parts import assemble
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigLike | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigLike | None = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Engine, Any, Any, Any]:
+    """Shards ``model`` in place, starting from rank 0's weights. Every rank must call it.
+
+    Args:
+        args: A namespace whose ``deepspeed_config`` is the config, if ``config`` is not given.
+        optimizer: A torch optimizer, or a function from parameters to one. It wins over the
+            config's. With neither, the model is frozen.
+        model_parameters: The parameters or groups to train. The default is all of them.
+        training_data: A data set to make a distributed loader from.
+        lr_scheduler: A scheduler, or a function from the optimizer to one. It wins over the
+            config's, and the engine steps it.
+        config: A DeepSpeed config, as a dict or a path. ``config_params`` is an older name.
+        process_group: The ranks to shard over. The default is all of them.
+        weights: A safetensors folder or file to start from, one tensor at a time. The model may
+            then be on the meta device.
+
+    Returns:
+        The engine, the optimizer, the loader and the scheduler. Those that don't apply are None.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"initialize needs model=, an nn.Module, but got {type(model).__name__}")
+    if mpu is not None or mesh_param is not None:
+        raise ValueError(
+            "mpu and mesh_param ask for model parallelism, which is not supported; leave them "
+            "out, and use stage 3 for a model that doesn't fit"
+        )
+    checked = read_config(_find_config(args, config if config is not None else config_params))
+    settings = checked.settings()
+    init_distributed(distributed_port=distributed_port)
+    group = process_group or dist.group.WORLD
+    assert group is not None
+
+    params = model.parameters() if model_parameters is None else model_parameters
+    own_optimizer = None
+    if optimizer is not None:
+        optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(params)
+        own_optimizer = _source(optimizer, settings["optimizer"])
+    elif settings["optimizer"] is not None:
+        optimizer = _optimizer.from_config(settings["optimizer"], params)
+        own_optimizer = None if "BuiltIn" in settings["optimizer"] else type(optimizer).__name__
+    if optimizer is not None:
+        _optimizer.check_fresh(optimizer)
+    if own_optimizer and optimizer is not None:
+        own_optimizer += f"; rates {[group.get('lr') for group in optimizer.param_groups][:4]}"
+    scheduler, own_schedule = _scheduler(lr_scheduler, checked, optimizer)
+
+    loader = None
+    if training_data is not None:
+        micro, drop_last = checked.batch(group.size())[0], settings["dataloader_drop_last"]
+        loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
+
+    parts = assemble(model, optimizer, checked, group, weights, default_device())
+    if group.rank() == 0:
+        logger.info(parts.core.summary(own_optimizer, own_schedule))
+    return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler
+
+
+def _find_config(args: Any, config: ConfigLike | None) -> ConfigLike:
+    in_args: ConfigLike | None = getattr(args, "deepspeed_config", None)
+    if config is not None and in_args is not None and in_args != config:
+        raise ValueError("config= and args.deepspeed_config differ; give only one of them")
+    if config is None and in_args is None:
+        raise ValueError("initialize needs a config: pass config=, or --deepspeed_config in args")
+    return config if config is not None else in_args  # type: ignore[return-value]
+
+
+def _source(given: object, in_config: object) -> str:
+    return f"{type(given).__name__}, from the script" + (" (not the config's)" if in_config else "")
+
+
+def _scheduler(given: Any, config: Any, optimizer: Optimizer | None) -> tuple[Any, str | None]:
+    """The scheduler, and its description unless Rust has one."""
+    choice = config.settings()["scheduler"]
+    if optimizer is None:
+        if given is not None:
+            raise ValueError("lr_scheduler needs an optimizer; pass one, or name one in the config")
+        return None, "none"
+    if given is not None:
+        scheduler = given if hasattr(given, "step") else given(optimizer)
+        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise ValueError("lr_scheduler belongs to another optimizer; pass that as optimizer=")
+        return scheduler, _source(scheduler, choice)
+    if choice is None:
+        return None, None
+    scheduler = _schedule.from_config(config, choice, optimizer)
+    return (
+        scheduler,
+        None if "BuiltIn" in choice else f"{type(scheduler).__name__}, from the config",
+    )
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds DeepSpeed's ``--deepspeed`` and ``--deepspeed_config`` to ``parser``."""
+    group = parser.add_argument_group("zeroshard")
+    group.add_argument("--deepspeed", action="store_true", help="accepted for DeepSpeed scripts")
+    group.add_argument("--deepspeed_config", help="the JSON config file")
+    return parser

@@ -1,0 +1,76 @@
+"""What the front end needs of an executor."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._bridge.layout import Bucket, Layout
+from .._bridge.tensors import export, view
+from .._core import Request
+from .._ranks.world import World
+
+
+class Consumer(Protocol):
+    """Whatever uses gathered weights."""
+
+    def expose(self, bucket: Bucket, in_fp8: bool, tensors: list[Tensor] | None) -> None:
+        """Takes the parameters of a bucket, or drops them."""
+
+
+class Executor(ABC):
+    """Holds one engine's buffers on one rank, and does what the schedule has decided."""
+
+    offloaded = False
+    """Whether the masters are apart from the weights that the model sees, even in fp32."""
+
+    def __init__(self, world: World, core: _core.Engine) -> None:
+        number, described = core.layout()
+        self.layout = Layout(described)
+        self.consumer: Callable[[], Consumer | None] = lambda: None
+        self._world = world
+        self._core: _core.Engine = weakref.proxy(core)
+        # By gather: its buckets, each with a function that waits for it and gives its parameters.
+        self._arriving = defaultdict[int, list[tuple[Bucket, Callable[[], list[Tensor]]]]](list)
+        world.attach(core, number, self)
+
+    @abstractmethod
+    def kept(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
+        """The buffer of a bucket that stays whole, and its parameters as views of it."""
+
+    @abstractmethod
+    def submit(self, param: int, gradient: Tensor) -> None:
+        """Tells the schedule that a gradient has arrived, and keeps it until that has used it."""
+
+    def write(self, param: int, whole: Tensor) -> None:
+        """Takes this rank's piece of a weight. The engine must then publish it."""
+        piece = self.layout.params[param].of_whole(whole)
+        self._world.run(self._core.write_piece(param, export(piece)))
+
+    def master_and_grad(self, param: int) -> tuple[Tensor, Tensor]:
+        """This rank's flat pieces, for an optimizer that we have no kernel for."""
+        place = self.layout.params[param]
+        master, grad = (self._stored(place.bucket, name) for name in ("master", "grad"))
+        return place.in_shard(master), place.in_shard(grad)
+
+    def _stored(self, bucket: int, name: str) -> Tensor:
+        buffer = self._core.stored(bucket, name)
+        assert isinstance(buffer, _core.Buffer), "a foreign optimizer's state is never on disk"
+        return view(buffer, torch.float32)
+
+    def carry_out(self, request: Request) -> Tensor | None:
+        if not isinstance(request, (Request.Expose, Request.Release)):
+            raise NotImplementedError(f"{type(self).__name__} can't do {type(request).__name__}")
+        # Even for a release: a collective can't be withdrawn, and it reads what a step will write.
+        arrived = [(bucket, wait()) for bucket, wait in self._arriving.pop(request.gather, ())]
+        buckets, in_fp8 = self.layout.gathers[request.gather]
+        changes = arrived if isinstance(request, Request.Expose) else [(b, None) for b in buckets]
+        if (consumer := self.consumer()) is not None:
+            for bucket, tensors in changes:
+                consumer.expose(bucket, in_fp8, tensors)
+        return None

@@ -1,0 +1,123 @@
+"""The built-in optimizers on a torch device, with one fused or foreach call per operation.
+
+Each takes lists of fp32 pieces that share their scalars, and mirrors a kernel in Rust.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .device_state import DeviceState
+
+
+class Batch:
+    """The pieces and scalars of a ``Batch`` of Rust's."""
+
+    def __init__(self, state: DeviceState, fields: dict[str, Any]) -> None:
+        params, hyper = fields["params"], fields["hyper"]
+        self.weights, self.grads = state.pieces(params, "master"), state.pieces(params, "grad")
+        self.moments = [state.pieces(params, name) for name in fields["moments"]]
+        self.lr, self.weight_decay = hyper["lr"], hyper["weight_decay"]
+        self.count, self.step_size, self.trusts = (
+            fields[k] for k in ("count", "step_size", "trusts")
+        )
+        [(self.rule, self.options)] = hyper["rule"].items()
+
+    def add_decay(self, to: list[Tensor]) -> None:
+        if self.weight_decay:
+            torch._foreach_add_(to, self.weights, alpha=self.weight_decay)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32)) if tensors else []
+
+
+def update(state: DeviceState, fields: dict[str, Any]) -> None:
+    """Applies the step. It may overwrite the gradients."""
+    b = Batch(state, fields)
+    if b.rule == "Lamb":
+        torch._foreach_mul_(b.grads, b.trusts)
+        torch._foreach_add_(b.weights, b.grads, alpha=-b.step_size)
+    else:
+        torch._foreach_mul_(b.grads, fields["grad_scale"])
+        _RULES[b.rule](b, **b.options)
+
+
+def lamb_moments(state: DeviceState, fields: dict[str, Any]) -> Tensor:
+    """Leaves the updates in place of the gradients. Returns the norms of each weight and update."""
+    b = Batch(state, fields)
+    torch._foreach_mul_(b.grads, fields["grad_scale"])
+    _lamb(b, **b.options)
+    return torch.stack([torch.stack(norms(b.weights)), torch.stack(norms(b.grads))], dim=1)
+
+
+def _adam(b: Batch, betas: list[float], eps: float, decoupled: bool, bias_correction: bool) -> None:
+    # After very many steps the corrections are 1.
+    count = torch.full((), b.count if bias_correction else 1e9, device=b.weights[0].device)
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+        *(b.weights, b.grads, b.moments[0], b.moments[1], [], [count.float()] * len(b.weights)),
+        lr=b.lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=b.weight_decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _sgd(b: Batch, momentum: float, dampening: float, nesterov: bool) -> None:
+    b.add_decay(b.grads)
+    updates = b.grads
+    if momentum:
+        buffers = b.moments[0]
+        torch._foreach_mul_(buffers, momentum)
+        torch._foreach_add_(buffers, b.grads, alpha=1 if b.count == 1 else 1 - dampening)
+        if nesterov:
+            torch._foreach_add_(updates, buffers, alpha=momentum)
+        else:
+            updates = buffers
+    torch._foreach_add_(b.weights, updates, alpha=-b.step_size)
+
+
+def _adagrad(b: Batch, eps: float, lr_decay: float, initial_accumulator: float) -> None:
+    b.add_decay(b.grads)
+    sums = b.moments[0]
+    if b.count == 1:
+        torch._foreach_add_(sums, initial_accumulator)
+    torch._foreach_addcmul_(sums, b.grads, b.grads)
+    roots = torch._foreach_sqrt(sums)
+    torch._foreach_add_(roots, eps)
+    torch._foreach_addcdiv_(b.weights, b.grads, roots, -b.step_size)
+
+
+def _lion(b: Batch, betas: list[float]) -> None:
+    averages = b.moments[0]
+    signs = torch._foreach_lerp(averages, b.grads, 1 - betas[0])
+    torch._foreach_sign_(signs)
+    torch._foreach_mul_(b.weights, 1 - b.lr * b.weight_decay)
+    torch._foreach_add_(b.weights, signs, alpha=-b.step_size)
+    torch._foreach_lerp_(averages, b.grads, 1 - betas[1])
+
+
+def _lamb(b: Batch, betas: list[float], eps: float, eps_inside_sqrt: bool, **_: Any) -> None:
+    averages, squares, updates = b.moments[0], b.moments[1], b.grads
+    torch._foreach_lerp_(averages, b.grads, 1 - betas[0])
+    torch._foreach_mul_(squares, betas[1])
+    torch._foreach_addcmul_(squares, b.grads, b.grads, 1 - betas[1])
+    roots = torch._foreach_add(squares, eps if eps_inside_sqrt else 0.0)
+    torch._foreach_sqrt_(roots)
+    torch._foreach_add_(roots, 0.0 if eps_inside_sqrt else eps)
+    torch._foreach_copy_(updates, averages)
+    torch._foreach_div_(updates, roots)
+    b.add_decay(updates)
+
+
+_RULES: dict[str, Callable[..., None]] = {
+    "Adam": _adam,
+    "Sgd": _sgd,
+    "Adagrad": _adagrad,
+    "Lion": _lion,
+}

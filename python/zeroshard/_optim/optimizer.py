@@ -1,0 +1,199 @@
+"""The optimizer that a script holds: its groups stay live, and its step is the engine's."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
+
+Group = dict[str, Any]
+
+
+class BuiltIn(Optimizer):
+    """Holds the groups of an optimizer that only the engine can step.
+
+    ``hyper`` is a ``Hyper`` of Rust's. Each group has the rule's fields as keys.
+    """
+
+    def __init__(self, params: Iterable[Any], hyper: dict[str, Any]) -> None:
+        [(self.rule, fields)] = hyper["rule"].items()
+        self.fields = list(fields)
+        defaults = {"lr": hyper["lr"], "weight_decay": hyper["weight_decay"], **fields}
+        if "betas" in defaults:
+            defaults["betas"] = tuple(defaults["betas"])
+        super().__init__(params, defaults)
+
+    def step(self, closure: Any = None) -> Any:
+        raise RuntimeError("pass this optimizer to zeroshard.initialize before you step it")
+
+
+def _rule(optimizer: Optimizer, kind: type, group: Group) -> dict[str, Any] | None:
+    """The group's ``Rule``, if we have a kernel for exactly what the optimizer would do."""
+    if isinstance(optimizer, BuiltIn):
+        return {optimizer.rule: {field: group[field] for field in optimizer.fields}}
+    if any(group.get(key) for key in ("amsgrad", "maximize", "differentiable")):
+        return None
+    if kind in (torch.optim.Adam, torch.optim.AdamW):
+        decoupled = bool(group.get("decoupled_weight_decay", kind is torch.optim.AdamW))
+        fields = {"betas": group["betas"], "eps": group["eps"]}
+        return {"Adam": fields | {"decoupled": decoupled, "bias_correction": True}}
+    if kind is torch.optim.SGD:
+        return {"Sgd": {key: group[key] for key in ("momentum", "dampening", "nesterov")}}
+    if kind is torch.optim.Adagrad:
+        fields = {"eps": group["eps"], "lr_decay": group["lr_decay"]}
+        return {"Adagrad": fields | {"initial_accumulator": group["initial_accumulator_value"]}}
+    return None
+
+
+def updaters(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+    """Each group's ``Updater``. If one group needs the optimizer's own code, that runs them all."""
+    if optimizer is None:
+        return []
+    kind, groups = original_class(optimizer), optimizer.param_groups
+    rules = [_rule(optimizer, kind, group) for group in groups]
+    if None in rules:
+        found = [{"Foreign": {"name": kind.__name__, "lr": group.get("lr")}} for group in groups]
+    else:
+        found = [
+            {"Kernel": {"lr": group["lr"], "weight_decay": group["weight_decay"], "rule": rule}}
+            for group, rule in zip(groups, rules, strict=True)
+        ]
+
+    def plain(value: Any) -> Any:
+        if value is None or isinstance(value, bool | str):
+            return value
+        if not math.isfinite(value):
+            raise ValueError(f"the optimizer's settings must be finite, but they are {found}")
+        return float(value)
+
+    return tree_map(plain, found)  # type: ignore[no-any-return]
+
+
+def from_config(choice: dict[str, Any], params: Iterable[Any]) -> Optimizer:
+    if "BuiltIn" in choice:
+        return BuiltIn(params, choice["BuiltIn"])
+    optimizer: Optimizer = make_by_name(torch.optim, "optimizer", choice["Torch"], params)
+    return optimizer
+
+
+def make_by_name(module: Any, section: str, choice: dict[str, Any], first: Any) -> Any:
+    classes = {k.lower(): v for k, v in vars(module).items() if isinstance(v, type)}
+    if (kind := classes.get(choice["name"].lower())) is None:
+        raise ValueError(
+            f"{section}.type is {choice['name']!r}, which is neither built in nor in "
+            f"{module.__name__}; correct it, or pass your own {section} to initialize"
+        )
+    try:
+        return kind(first, **choice["params"])
+    except TypeError as error:
+        raise ValueError(f"{section}.params don't fit {kind.__name__}: {error}") from None
+
+
+def options(group: Group) -> Group:
+    """A group's hyperparameters."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def original_class(optimizer: Optimizer) -> type[Optimizer]:
+    return optimizer.original if isinstance(optimizer, Attached) else type(optimizer)
+
+
+class EngineCalls(Protocol):
+    """What an optimizer passes on to its engine."""
+
+    skip_reason: str | None
+
+    @property
+    def loss_scale(self) -> float: ...
+    def step(self) -> None: ...
+    def backward(self, loss: Tensor, *args: Any, **options: Any) -> Tensor: ...
+    def zero_grad(self) -> None: ...
+
+
+class Attached:
+    """Mixed into the user's optimizer in place, so that the object they already hold works too."""
+
+    original: type[Optimizer]
+    _engine: EngineCalls
+    _opt_called: bool
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """The same as ``engine.step()``."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._engine.step()
+        return loss
+
+    # PyTorch's schedulers look for their own wrapper, and warn if it is missing.
+    step._wrapped_by_lr_sched = step.hooked = True  # type: ignore[attr-defined]
+
+    def backward(self, loss: Tensor, **options: Any) -> Tensor:
+        """The same as ``engine.backward(loss)``."""
+        return self._engine.backward(loss, **options)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """The same as ``engine.zero_grad()``."""
+        self._engine.zero_grad()
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the last step was skipped."""
+        return self._engine.skip_reason is not None
+
+    step_was_skipped = overflow  # Accelerate's name
+
+    @property
+    def loss_scale(self) -> float:
+        return self._engine.loss_scale
+
+    cur_scale = loss_scale
+
+    def add_param_group(self, param_group: Group) -> None:
+        raise RuntimeError(
+            "groups can't be added after initialize; put the parameters into the optimizer from "
+            "the start, frozen, and unfreeze them later"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        raise RuntimeError(_SHARDED_STATE)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        raise RuntimeError(_SHARDED_STATE)
+
+
+_SHARDED_STATE = (
+    "the optimizer's state is sharded; use engine.save_checkpoint and engine.load_checkpoint, "
+    "or engine.local_state() for this rank's pieces"
+)
+
+
+@cache
+def _attached_class(original: type[Optimizer]) -> type:
+    return type(original.__name__, (Attached, original), {"original": original})
+
+
+def check_fresh(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, Attached):
+        raise ValueError("the optimizer already belongs to an engine; build a new one")
+    if any(state and float(state.get("step", 1)) > 0 for state in optimizer.state.values()):
+        raise ValueError(
+            "the optimizer has already taken steps, and that state would be lost; pass a new "
+            "optimizer, and resume with engine.load_checkpoint"
+        )
+
+
+def attach(optimizer: Optimizer, engine: EngineCalls) -> None:
+    vars(optimizer).pop("step", None)  # a scheduler's wrapper around the original method
+    optimizer.__class__ = _attached_class(type(optimizer))  # type: ignore[arg-type]
+    vars(optimizer).update(_engine=engine, _opt_called=True)
+
+
+def detach(optimizer: Optimizer) -> None:
+    optimizer.__class__ = original_class(optimizer)
+    del vars(optimizer)["_engine"]

@@ -1,0 +1,107 @@
+"""Describes a PyTorch model to the engine."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._bridge.tensors import DTYPE_NAMES, DTYPES
+from .construction import new_handle
+
+# A parameter's name, shape, dtype and group, and whether it is frozen, must stay whole and is FP8.
+Spec = tuple[str, list[int], str, int | None, bool, bool, bool]
+
+
+def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that the engine holds. Integer ones are treated like buffers."""
+    found = {n: p for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
+    for name, param in found.items():
+        if isinstance(param, nn.UninitializedParameter):
+            problem = "is not initialised yet; run the model once before initialize"
+        elif type(param).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__:
+            problem = f"is a {type(param).__name__}, which can't be sharded; use a plain tensor"
+        elif param.layout != torch.strided:
+            problem = "is sparse, which can't be sharded; make it dense"
+        else:
+            continue
+        raise ValueError(f"the parameter {name} {problem}")
+    return found
+
+
+def check_has_values(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise ValueError(
+                f"{name} is on the meta device and has no values; pass weights= with a "
+                "safetensors folder, or build the model under zeroshard.zero.Init"
+            )
+
+
+def describe(
+    model: nn.Module,
+    params: dict[str, nn.Parameter],
+    groups: list[dict[str, Any]],
+    precision: str,
+    fp8_layers: list[nn.Linear],
+) -> list[Spec]:
+    group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
+    if strangers := len(group_of.keys() - {id(p) for p in model.parameters()}):
+        raise ValueError(
+            f"the optimizer has {strangers} parameter(s) that are not in the model; "
+            "put them and the model into one nn.Module"
+        )
+    in_fp32, whole = set(), set()
+    for module in model.modules():
+        # Statistics stay fp32, and PyTorch needs the scale and shift to match them.
+        if isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats:
+            in_fp32 |= {id(p) for p in module.parameters()}
+        # Scripted code reads its weights without passing through Python.
+        if isinstance(module, torch.jit.ScriptModule):
+            whole |= {id(p) for p in module.parameters()}
+
+    specs, in_fp8 = [], {id(layer.weight) for layer in fp8_layers}
+    for name, param in params.items():
+        dtype = param.dtype
+        if precision != "fp32" and not param.is_complex():
+            dtype = torch.float32 if id(param) in in_fp32 else DTYPES[precision]
+        if dtype not in DTYPE_NAMES:
+            raise ValueError(f"the parameter {name} is {dtype}; only fp32, bf16 and fp16 can train")
+        group = group_of.get(id(param))
+        frozen = group is None or not param.requires_grad
+        flags = (frozen, id(param) in whole, id(param) in in_fp8)
+        specs.append((name, list(param.shape), DTYPE_NAMES[dtype], group, *flags))
+    return specs
+
+
+def headroom(params: Iterable[nn.Parameter], device: torch.device) -> tuple[int | None, int]:
+    """A ``Headroom`` of Rust's: the free bytes of an accelerator, and the model's on the host."""
+    on_host = on_device = 0
+    for param in params:
+        if (handle := new_handle(param)) is not None:
+            on_host += handle.host_bytes()
+        elif param.is_cpu:
+            on_host += param.nbytes
+        elif not param.is_meta:
+            on_device += param.nbytes
+    if device.type != "cuda":
+        return None if device.type == "cpu" else sys.maxsize, on_host
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached + on_device, on_host
+
+
+def buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The model's tensors that the engine does not hold."""
+    integers = {n: p for n, p in model.named_parameters() if not p.is_floating_point()}
+    return dict(model.named_buffers()) | {name: p.data for name, p in integers.items()}
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            module._buffers[name] = moved[id(buffer)]
+    for param in model.parameters():
+        if not param.is_floating_point():
+            param.data = param.data.to(device)

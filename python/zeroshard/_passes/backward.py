@@ -1,0 +1,151 @@
+"""Sees backward passes start and end, and takes each gradient from autograd as it arrives."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .. import _core
+from .._bridge.log import logger
+from .._executors.base import Executor
+from .._params.parameter import no_override
+from .._params.sharded import in_backward
+from .._params.weights import Weights
+from .._ranks.world import World
+
+
+class Backward:
+    # The factor on the loss of the backward that `run` has started, which may pass through several
+    # engines.
+    _loss_factor: ClassVar[float] = 1.0
+
+    def __init__(
+        self,
+        world: World,
+        core: _core.Engine,
+        executor: Executor,
+        weights: Weights,
+        context: Callable[[], AbstractContextManager[Any]] | None,
+        scales_loss: bool,
+        untrained: set[int],
+    ) -> None:
+        self._world, self._core, self._executor = world, core, executor
+        self._weights, self._sharded = weights, weights.sharded
+        self._sharded.on_backward = self.notice
+        self.context, self._scales_loss = context, scales_loss
+        # Whether a plain `loss.backward()` would lose something by running outside the engine.
+        self.must_run_it = scales_loss or context is not None
+        # Whether the caller of a plain `loss.backward()` has divided by the accumulation.
+        self.plain_is_divided = False
+        self._noticed = -1  # the last run of autograd that the schedule has heard of
+        self._untrained, self._warned = untrained, set[str]()
+        self._losses: list[tuple[Tensor, float | None, bool]] = []
+
+    def hook(self) -> list[RemovableHandle]:
+        """Hooks frozen parameters too, since they may be unfrozen at any time."""
+        # The garbage collector can't see into these hooks, so they must not keep the engine.
+        engine_side = weakref.ref(self)
+
+        def arrive(index: int, param: nn.Parameter) -> None:
+            if (backward := engine_side()) is not None:
+                backward._arrive(index, param)
+
+        handles = []
+        for index, param in enumerate(self._weights.params):
+            was_trained = param.requires_grad
+            param.requires_grad_(True)
+            handles.append(param.register_post_accumulate_grad_hook(partial(arrive, index)))
+            param.requires_grad_(was_trained)
+        return handles
+
+    def run(self, loss: Tensor, weight: float | None, divided: bool, **options: Any) -> None:
+        """Scales ``loss``, and runs its backward as one pass."""
+        scale = self._core.progress()[2]
+        self._begin(weight, divided, scale)
+        self.note_loss(loss, weight, divided)
+        Backward._loss_factor = scale
+        try:
+            if loss.requires_grad:
+                with self._world.timed("backward"), (self.context or nullcontext)():
+                    scaled = loss.float() * scale if scale != 1 else loss
+                    torch.autograd.backward(scaled, options.pop("gradient", None), **options)
+            else:
+                # Not an error: another rank's loss may well need gradients.
+                self._warn_once("constant", "backward was called on a constant loss")
+        except BaseException:
+            self.abandon()
+            raise
+        finally:
+            Backward._loss_factor = 1.0
+        self._end()
+
+    def run_plain(self, loss: Tensor, **options: Any) -> None:
+        self.run(loss, None, self.plain_is_divided, **options)
+
+    def notice(self, *_: object) -> None:
+        """Called from inside autograd. Starts a pass that ``run`` has not, and arranges its end."""
+        if (task := torch._C._current_graph_task_id()) in (self._noticed, -1):
+            return
+        self._noticed = task
+        self._sharded.before_release()
+        if self._world.run(self._core.notice_backward(self.plain_is_divided, self._loss_factor)):
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _begin(self, weight: float | None, divided: bool, scale: float) -> None:
+        self._sharded.before_release()
+        self._world.run(self._core.begin_backward(weight, divided, scale))
+
+    def _arrive(self, index: int, param: nn.Parameter) -> None:
+        with no_override():
+            gradient, param.grad = param.grad, None
+        if gradient is None:
+            return
+        self.notice()
+        if (
+            self._scales_loss
+            and in_backward()
+            and self._loss_factor == 1 < self._core.progress()[2]
+        ):
+            advice = "so small fp16 gradients may be lost; call engine.backward(loss)"
+            self._warn_once("unscaled", f"a backward ran without the loss scale, {advice}")
+        if index in self._untrained:
+            name, advice = self._weights.names[index], "add it to the optimizer, or freeze it"
+            self._warn_once("untrained", f"{name} has a gradient but is not trained; {advice}")
+        with self._world.timed("reduce", "reduce"):
+            self._executor.submit(index, gradient.detach().to_dense())
+
+    def _end(self) -> None:
+        self._sharded.before_release()
+        self._world.run(self._core.end_backward())
+
+    def abandon(self) -> None:
+        """Forgets a pass that an exception has cut short, if there is one."""
+        self._world.run(self._core.abandon())
+
+    def take_assigned(self) -> None:
+        """Adds the gradients that the user has assigned to ``param.grad``, as one pass."""
+        with no_override():
+            assigned = [(i, p) for i, p in enumerate(self._weights.params) if p.grad is not None]
+        if assigned:
+            self._begin(None, self.plain_is_divided, 1.0)
+            for index, param in reversed(assigned):
+                self._arrive(index, param)
+            self._end()
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logger.warning(f"on rank {self._world.rank}, {message}")
+
+    def note_loss(self, loss: Tensor, weight: float | None, divided: bool) -> None:
+        self._losses.append((loss.detach(), weight, divided))
+
+    def take_losses(self) -> list[tuple[float, float | None, bool]]:
+        """Asked only at the step, because it waits for the device."""
+        losses, self._losses = self._losses, []
+        return [(loss.float().sum().item(), weight, divided) for loss, weight, divided in losses]

@@ -1,0 +1,106 @@
+"""Sees forward passes start and end, however the model or its parts are called."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from .. import _core
+from .._params.handle import EngineHandle
+from .._params.saved import saving_by_reference
+from .._params.sharded import in_backward
+from .._params.weights import Weights
+from .._ranks.world import World
+from .backward import Backward
+from .output import Output
+
+
+class Forward:
+    def __init__(
+        self, world: World, core: _core.Engine, weights: Weights, backward: Backward
+    ) -> None:
+        self._world, self._core, self._backward = world, core, backward
+        self._sharded = weights.sharded
+        self._entered: list[object] = []
+        self._contexts = ExitStack()
+
+    def hook(self, model: nn.Module) -> list[RemovableHandle]:
+        """Hooks the model, and each part of it that has sharded parameters."""
+        sharded = {id(handle.param): handle for handle in self._sharded.handles.values()}
+        hooks = []
+        for module in model.modules():
+            has_sharded = any(id(param) in sharded for param in module.parameters())
+            if (has_sharded or module is model) and not isinstance(module, torch.jit.ScriptModule):
+                own = [sharded[id(p)] for p in module.parameters(recurse=False) if id(p) in sharded]
+                # An FP8 layer gathers its weight itself, as one byte an element.
+                own = [handle for handle in own if handle.fp8_gather is None]
+                before, after = self._hooks(module, own)
+                hooks.append(module.register_forward_pre_hook(before, prepend=True))
+                hooks.append(module.register_forward_hook(after, always_call=True))
+        return hooks
+
+    def _hooks(self, module: nn.Module, own: list[EngineHandle]) -> tuple[Callable[..., None], ...]:
+        """Plain functions, so that a deep copy of the model doesn't copy the engine with it."""
+
+        @torch.compiler.disable
+        def before(called: nn.Module, args: object) -> None:
+            if called is module:
+                self.enter(module)
+                # Extensions get a module's own weights without passing through Python.
+                if own:
+                    self._sharded.use(own)
+
+        @torch.compiler.disable
+        def after(called: nn.Module, args: object, output: object) -> None:
+            if called is module:
+                self.leave(module, output)
+
+        return before, after
+
+    def enter(self, caller: object) -> None:
+        if in_backward():  # a recomputation
+            self._backward.notice()
+            return
+        if not self._entered:
+            self._sharded.before_release()
+            self._world.run(self._core.begin_forward())
+            self._contexts.enter_context(self._world.timed("forward"))
+            if self._sharded.handles:
+                self._contexts.enter_context(saving_by_reference())
+            if self._backward.context is not None:
+                self._contexts.enter_context(self._backward.context())
+        self._entered.append(caller)
+
+    def leave(self, caller: object, output: object) -> None:
+        if in_backward() or not self._entered or self._entered[-1] is not caller:
+            return
+        self._entered.pop()
+        if self._entered:
+            return
+        self._contexts.close()
+        tracked = [
+            t for t in tree_leaves(output) if isinstance(t, Tensor) and t.grad_fn is not None
+        ]
+        for tensor in tracked:
+            tensor.register_hook(self._backward.notice)
+        if self._backward.must_run_it:
+            Output.mark(tracked, self._backward.run_plain)
+        self._sharded.before_release()
+        self._world.run(self._core.end_forward(keep=bool(tracked)))
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs ``function`` as one pass, however many modules it calls."""
+        token, output = object(), None
+        depth = len(self._entered)
+        self.enter(token)
+        try:
+            output = function(*args, **kwargs)
+            return output
+        finally:
+            # PyTorch calls no hook after Ctrl-C.
+            del self._entered[depth + 1 :]
+            self.leave(token, output)

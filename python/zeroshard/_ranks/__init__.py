@@ -1,0 +1,4 @@
+"""Process groups, the link between the ranks, and their failures.
+
+May import: ``_bridge``.
+"""

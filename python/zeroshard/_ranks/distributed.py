@@ -1,0 +1,117 @@
+"""Brings up torch.distributed, which scripts expect and the ranks meet through."""
+
+import os
+import socket
+import sys
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+
+_LOOPBACK = ("127.0.0.1", "localhost")
+_OPEN_MPI = {
+    "RANK": "OMPI_COMM_WORLD_RANK",
+    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
+    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
+}
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta = timedelta(minutes=30),
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: object = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Starts torch.distributed from the launcher's variables, unless it is already up.
+
+    Without a launcher there is one rank. The arguments are DeepSpeed's; ``verbose``, ``config``
+    and ``dist_init_required`` have no effect.
+    """
+    if dist.is_initialized():
+        return
+    env = os.environ
+    if auto_mpi_discovery and "RANK" not in env:
+        env.update({ours: env[theirs] for ours, theirs in _OPEN_MPI.items() if theirs in env})
+    size = world_size if world_size > 0 else int(env.setdefault("WORLD_SIZE", "1"))
+    if size == 1:
+        env.setdefault("RANK", "0")
+        env.setdefault("LOCAL_RANK", "0")
+    if rank < 0 and "RANK" not in env:
+        raise RuntimeError("WORLD_SIZE is set but RANK is not; start with `zeroshard launch`")
+    rank = rank if rank >= 0 else int(env["RANK"])
+    on_one_machine = size == 1 or env.get("LOCAL_WORLD_SIZE") == str(size)
+    if on_one_machine and init_method is None:
+        env.setdefault("MASTER_ADDR", _LOOPBACK[0])
+    if on_one_machine or env.get("MASTER_ADDR") in _LOOPBACK:
+        for library in ("GLOO", "NCCL"):
+            env.setdefault(f"{library}_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    env.setdefault("MASTER_PORT", str(distributed_port))
+
+    store: Store | None = None
+    if size == 1:
+        store, init_method = HashStore(), None
+    elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        store = _loopback_store(rank, size, timeout)
+    if (device := default_device()).type == "cuda":
+        torch.cuda.set_device(device)
+    backend = dist_backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group(backend, init_method, timeout, size, rank, store)
+
+
+def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
+    """PyTorch's own store would listen on every interface, whatever the address says."""
+    if os.environ.get("MASTER_ADDR") not in _LOOPBACK:
+        return None
+    address = (_LOOPBACK[0], int(os.environ["MASTER_PORT"]))
+    listener = socket.create_server(address).detach() if rank == 0 else None
+    start = partial(TCPStore, *address, size, rank == 0, timeout, master_listen_fd=listener)
+    try:
+        return start()
+    except NotImplementedError:  # older versions take a socket only without libuv
+        return start(use_libuv=False)
+
+
+def default_device() -> torch.device:
+    """This rank's GPU if there is one, as DeepSpeed chooses it."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def private_store(group: dist.ProcessGroup, name: str) -> Store:
+    store = dist.distributed_c10d._get_process_group_store(group)
+    return PrefixStore(f"zeroshard/{name}", store)
+
+
+def private_gloo(like: dist.ProcessGroup, name: str, seconds: float) -> dist.ProcessGroup:
+    """A gloo group with the same ranks, which torch.distributed doesn't know of.
+
+    ``new_group`` would need all ranks of the job, and would shift the names of the user's groups.
+    """
+    store, gloo = private_store(like, name), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, like.rank(), like.size(), timedelta(seconds=seconds))
+    group = dist.ProcessGroup(store, like.rank(), like.size())
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group
+
+
+def twin_group(like: dist.ProcessGroup, seconds: float) -> dist.ProcessGroup:
+    """A group with the same ranks and back end, for tensors on an accelerator."""
+    is_part, state = like.size() < dist.get_world_size(), dist.distributed_c10d._world
+    count, ranks = state.group_count, dist.get_process_group_ranks(like)
+    timeout, backend = timedelta(seconds=seconds), dist.get_backend(like)
+    group = dist.new_group(ranks, timeout, backend, use_local_synchronization=is_part)
+    if is_part:  # the job's other ranks have not counted it, and groups are named by the count
+        state.group_count = count
+    assert isinstance(group, dist.ProcessGroup)
+    return group

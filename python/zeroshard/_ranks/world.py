@@ -1,0 +1,228 @@
+"""Connects the ranks, and carries out the engine's requests on the calling thread."""
+
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _core
+from .._bridge.log import logger
+from .._bridge.tensors import PlainTensors, export, view
+from .._core import Cause, Request
+from .link import Failure, Link
+
+if TYPE_CHECKING:
+    from .._core import _Reply
+
+T = TypeVar("T")
+_UNTIMED = nullcontext()
+
+
+class Handler(Protocol):
+    def carry_out(self, request: Request) -> Tensor | None:
+        """Does one of an engine's requests, and returns its answer if it has one."""
+
+
+class World:
+    """One rank's connection to the others. It serves all engines with the same transport."""
+
+    # For each process group, its worlds by whether they share memory. The one joined last is last.
+    _known: ClassVar[dict[dist.ProcessGroup, dict[bool, "World"]]] = {}
+
+    @classmethod
+    def join(
+        cls, group: dist.ProcessGroup, transport: str, seconds: float, facts: dict[str, str]
+    ) -> "World":
+        """The world for a new engine, once the ranks have found their ``facts`` to be the same.
+
+        ``transport`` is ``shm``, ``torch``, or ``auto`` for ``shm`` wherever it works.
+        """
+        if group not in cls._known:
+            # Ranks may take long to start, whatever they then allow each other for a step.
+            cls._known[group] = {False: cls(Link(group, max(seconds, 600)), None)}
+        worlds, current = cls._known[group], cls.current(group)
+        lines = [f"{key}={value}" for key, value in (facts | {"transport": transport}).items()]
+        if difference := current.run(current.core.first_difference("initialize", lines)):
+            (key, _, first), (_, _, theirs) = (line.partition("=") for line in difference[1])
+            raise _core.RanksError(
+                f"the ranks have different {key}: rank 0 has {first}, but rank {difference[0]} has "
+                f"{theirs}; pass one model and config on all ranks"
+            )
+        shared = transport != "torch" and len(set(current.share("initialize", _machine()))) == 1
+        if transport == "shm" and not shared:
+            raise ValueError(
+                'zeroshard.transport is "shm", but the ranks are on several machines; '
+                'set it to "auto"'
+            )
+        if shared not in worlds:
+            worlds[shared] = cls(
+                current.link, current.share("initialize", _core.World.new_key())[0]
+            )
+        worlds[shared] = worlds.pop(shared)
+        return worlds[shared]
+
+    @classmethod
+    def current(cls, group: dist.ProcessGroup) -> "World":
+        """Where ranks meet for what has no engine yet, since that is where a stray call will be."""
+        return next(reversed(cls._known[group].values()))
+
+    def __init__(self, link: Link, key: str | None) -> None:
+        """With a ``key``, the ranks share memory."""
+        self.link, self.shared = link, key is not None
+        self.rank, self.size = link.group.rank(), link.group.size()
+        self._handlers: dict[int, Handler] = {}
+        # Engines that are gone, but whose handlers the other ranks may still count on.
+        self._dropped: set[int] = set()
+        self._running = 0
+        # The model's device, while `wall_clock_breakdown` is on.
+        self.timed_device: torch.device | None = None
+        _core.set_threads(torch.get_num_threads())
+        if key is None:
+            self.core = _core.World.over_torch(self.rank, self.size, link.seconds)
+        else:
+            self.core = _core.World.over_shm(key, self.rank, self.size, link.seconds)
+        if self.size > 1:
+            self._report_crashes()
+
+    def attach(self, engine: _core.Engine, number: int, handler: Handler) -> None:
+        """Gives ``handler`` the requests of ``engine``, which it must not keep alive."""
+        self._handlers[number] = handler
+        weakref.finalize(engine, self._free, number).atexit = False
+
+    def _free(self, *numbers: int) -> None:
+        self._dropped.update(numbers)
+        for number in list(self._dropped):
+            if not (self._running or self.core.needs(number)):
+                self._dropped.discard(number)
+                self._handlers.pop(number, None)
+
+    def run(self, reply: "_Reply[T]") -> T:
+        """Carries out a call's requests until it has a result."""
+        requests, task, result, error = reply
+        self._running += 1
+        try:
+            while requests:
+                with PlainTensors():
+                    for engine, request in requests:
+                        handler = self if engine is None else self._handlers[engine]
+                        answer = handler.carry_out(request)
+                    exported = None if answer is None else export(answer)
+                if task is None:
+                    break
+                requests, task, result, error = task.resume(exported)
+        except BaseException as failure:
+            if task is not None:
+                task.cancel()
+            if not self.shared:  # where Rust has the collectives, this rank is still in step
+                self._give_up(failure)
+            raise
+        finally:
+            self._running -= 1
+            if self._dropped:
+                self._free()
+        if error is not None:
+            raise error
+        return result
+
+    def carry_out(self, request: Request) -> Tensor | None:
+        match request:
+            case Request.AllGather(part, seconds):
+                return self.link.all_gather(view(part, torch.uint8), seconds)
+            case Request.Abort(message):
+                self.link.abort(message)
+            case Request.Log(level, message):
+                logger.log(level, message)
+        return None
+
+    def _give_up(self, failure: BaseException) -> NoReturn:
+        """Tells the other ranks, and raises ``failure``, or what it means if they are its cause."""
+        own = Cause.Failed(f"{type(failure).__name__} was raised")
+        requests, _, _, error = self.core.fail(getattr(failure, "rank_cause", own))
+        for _, request in requests:
+            self.carry_out(request)
+        if isinstance(failure, Failure) and error is not None:
+            raise error from None
+        raise failure
+
+    def share(self, call: str, text: str) -> list[str]:
+        """Gives every rank's text to every rank, once all have made ``call``."""
+        return self.run(self.core.share(call, text))
+
+    def check_rank(self, name: str, rank: int | None) -> None:
+        if rank is not None and not 0 <= rank < self.size:
+            raise ValueError(f"{name} is {rank}, but there are {self.size} ranks")
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrites ``tensor`` with rank ``source``'s. The ranks must have met."""
+        if self.size == 1 or tensor.numel() == 0 or tensor.layout != torch.strided:
+            return
+        dense, group = tensor.detach().contiguous(), self.link.tensor_group(tensor.device)
+        try:
+            self.wait(group.broadcast(dense.view(-1).view(torch.uint8), source), tensor.device)
+        except Failure as failure:
+            self._give_up(failure)
+        if not tensor.is_contiguous() and self.rank != source:
+            tensor.detach()[...] = dense
+
+    def wait(self, work: Any, device: torch.device) -> None:
+        """On a GPU this makes the current stream wait, and returns at once."""
+        if device.type != "cpu":
+            work.wait()
+            return
+        with self._clocked("wait") if self.timed_device else _UNTIMED:
+            self.link.wait(work)
+
+    def timed(self, label: str, activity: str | None = None) -> AbstractContextManager[object]:
+        """Names a block in ``torch.profiler``'s traces, and counts it as ``activity`` if given."""
+        profiled = torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+        if not (profiled or self.timed_device):
+            return _UNTIMED
+        stack = ExitStack()
+        if profiled:
+            stack.enter_context(torch.profiler.record_function(f"zeroshard::{label}"))
+        if activity is not None:
+            stack.enter_context(self._clocked(activity))
+        elif self.timed_device is not None:
+            stack.callback(torch.get_device_module(self.timed_device).synchronize)
+        return stack
+
+    @contextmanager
+    def _clocked(self, activity: str) -> Iterator[None]:
+        interrupted = self.core.switch(activity)
+        try:
+            yield
+        finally:
+            self.core.switch(interrupted)
+
+    def _report_crashes(self) -> None:
+        """Makes a job that dies show one traceback: that of the rank that raised."""
+        previous = sys.excepthook
+
+        def hook(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            if isinstance(error, _core.RanksError):
+                print(f"zeroshard: error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
+                return
+            previous(kind, error, trace)
+            if not hasattr(sys, "ps1"):
+                self.run(self.core.abort(f"rank {self.rank} raised {kind.__name__} and exited"))
+
+        sys.excepthook = hook
+
+
+def _machine() -> str:
+    """Equal on ranks that can reach one Unix socket. Containers on one host may not."""
+    marks = [socket.gethostname()]
+    if sys.platform == "linux":
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            marks += [boot.read(), os.readlink("/proc/self/ns/net")]
+    return " ".join(marks)
