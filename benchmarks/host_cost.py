@@ -39,7 +39,7 @@ def timed(step: Step, window: torch.Tensor) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=20, help="timed, after the warm-up")
+    parser.add_argument("--steps", type=int, default=40, help="timed, after the warm-up")
     args = parser.parse_args()
     logging.getLogger("zeroshard").setLevel(logging.WARNING)
     torch.set_num_threads(1)

@@ -1,6 +1,7 @@
 """The layout that Rust computed, as this rank needs it. All positions count elements."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,8 +25,16 @@ class Place:
     at: int  # of this rank's piece, in its shard
     padded: int  # the piece's length with padding
 
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        return torch.empty(self.shape, device="meta").stride()
+
     def of_whole(self, whole: Tensor) -> Tensor:
         return whole.detach().reshape(-1)[self.start : self.stop]
+
+    def shaped(self, buffer: Tensor, offset: int) -> Tensor:
+        """The whole parameter, as a view of a flat buffer's storage from ``offset`` on."""
+        return buffer.as_strided(self.shape, self.strides, offset)
 
     def in_shard(self, shard: Tensor) -> Tensor:
         return shard[self.at : self.at + self.stop - self.start]

@@ -28,7 +28,7 @@ class DeviceState:
 
     def whole(self, bucket: Bucket) -> list[Tensor]:
         buffer = self.weights[bucket.index]
-        return [buffer[p.offset : p.offset + p.numel].view(p.shape) for p in bucket.params]
+        return [p.shaped(buffer, p.offset) for p in bucket.params]
 
     def shard(self, bucket: Bucket) -> Tensor:
         """This rank's weights as they travel."""

@@ -5,7 +5,6 @@ the step waits for the device. ``Request`` in Rust says what each request asks f
 """
 
 from collections import defaultdict, deque
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -142,15 +141,16 @@ class TorchExecutor(Executor):
 
     def _accumulate(self, pending: Pending, sums: list[tuple[int, bool]]) -> None:
         shard = pending()
-        with self._host.side_stream(shard) if self._host else nullcontext():
-            for param, fresh in sums:
-                place = self.layout.params[param]
-                piece = place.in_shard(shard)
-                if self._host is None:
-                    total = self._state.piece(param, "grad")
-                    total.copy_(piece) if fresh else total.add_(piece)
-                else:
-                    self._host.accumulate(place, piece, fresh)
+        places = [(self.layout.params[param], fresh) for param, fresh in sums]
+        if self._host is not None:
+            with self._host.side_stream(shard):
+                for place, fresh in places:
+                    self._host.accumulate(place, place.in_shard(shard), fresh)
+            return
+        for replaces, operation in [(True, torch._foreach_copy_), (False, torch._foreach_add_)]:
+            if chosen := [place for place, fresh in places if fresh == replaces]:
+                totals = self._state.pieces([place.index for place in chosen], "grad")
+                operation(totals, [place.in_shard(shard) for place in chosen])
 
     def _activate(self, bucket: Bucket) -> None:
         if self._host is None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._bridge.layout import Bucket, Place
 from .._core import ALIGN
@@ -18,6 +19,8 @@ from .._ranks.world import World
 # PyTorch has renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+_SMALL_BYTES = 256 << 10
 
 # Waits for a collective and returns its result.
 Pending = Callable[[], Tensor]
@@ -39,29 +42,28 @@ class Wire:
         joined = self._empty(bucket, torch.float32)
         if len(tensors) < len(bucket.params):
             joined.zero_()
-        for place in bucket.params:
-            if (tensor := tensors.get(place.index)) is None:
-                continue
-            if bucket.cut == "tensor":
-                pieces, flat = self._pieces(joined, place), tensor.reshape(-1)
-                if padding := pieces.numel() - place.numel:
-                    flat = torch.nn.functional.pad(flat, (0, padding))
-                pieces.copy_(flat.view_as(pieces))
-            else:
-                joined[place.joined : place.joined + place.numel].view(place.shape).copy_(tensor)
+        places = [place for place in bucket.params if place.index in tensors]
+        sources = [tensors[place.index] for place in places]
+        if bucket.cut == "tensor":
+            targets = [self._pieces(joined, place) for place in places]
+            pairs = zip(sources, targets, strict=True)
+            sources = [pad(s.reshape(-1), (0, t.numel() - s.numel())).view_as(t) for s, t in pairs]
+        else:
+            targets = [place.shaped(joined, place.joined) for place in places]
+        if places:
+            torch._foreach_copy_(targets, sources)
         return joined
 
     def unpack(self, bucket: Bucket, joined: Tensor) -> list[Tensor]:
         """The parameters, as views where the layout allows it."""
-        tensors = []
+        tensors, size = [], joined.itemsize
         for place in bucket.params:
             if bucket.cut == "tensor":
-                flat = self._pieces(joined, place).reshape(-1)[: place.numel]
+                flat = self._pieces(joined, place).reshape(-1).contiguous()
+                tensor = place.shaped(flat, flat.storage_offset())
             else:
-                flat = joined[place.joined : place.joined + place.numel]
-            is_aligned = flat.storage_offset() * flat.itemsize % ALIGN == 0
-            flat = flat.contiguous() if is_aligned else flat.clone()
-            tensors.append(flat.view(place.shape))
+                tensor = place.shaped(joined, place.joined)
+            tensors.append(tensor.clone() if tensor.storage_offset() * size % ALIGN else tensor)
         return tensors
 
     def _pieces(self, joined: Tensor, place: Place) -> Tensor:
@@ -73,9 +75,12 @@ class Wire:
         joined = self._empty(bucket, shard.dtype)
         if bucket.cut is None or self._world.size == 1 or not joined.numel():
             return self._pending([], joined.copy_(shard))
-        # Gloo's own all-gather goes through a second buffer.
         if bucket.cut != "whole" and not self._on_gloo:
             return self._pending([_all_gather(joined, shard, self._group, async_op=True)], joined)
+        # Gloo's own all-gather goes through a second buffer, and is slower than either of these.
+        if bucket.cut != "whole" and joined.nbytes <= _SMALL_BYTES:
+            copies = torch.cat([shard] * self._world.size)
+            return self._pending([self._group.alltoall_base(joined, copies, [], [])], joined)
         rows = joined.split(bucket.shard_lens if bucket.cut == "whole" else bucket.shard_len)
         rows[self._world.rank].copy_(shard)
         return self._pending(_each_owner(self._group.broadcast, rows), joined)
@@ -92,10 +97,8 @@ class Wire:
             return self._pending(_each_owner(group.reduce, rows), rows[self._world.rank])
         if self._on_gloo:  # gloo's own reduce-scatter is an all-reduce of a copy
             parts = torch.empty_like(joined)
-            arrive = self._pending(
-                [dist.all_to_all_single(parts, joined, group=group, async_op=True)], parts
-            )
-            return lambda: functools.reduce(Tensor.add_, arrive().split(bucket.shard_len))
+            arrive = self._pending([group.alltoall_base(parts, joined, [], [])], parts)
+            return lambda: functools.reduce(Tensor.add_, arrive().view(self._world.size, -1))
         shard = joined.new_empty(bucket.shard_len)
         return self._pending([_reduce_scatter(shard, joined, group=group, async_op=True)], shard)
 

@@ -33,6 +33,7 @@ _METADATA = frozenset(
 )
 # The properties that do.
 _VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"})
+_UNTRACED = (torch.detach, Tensor.detach, Tensor.numpy)
 _RESHAPING = frozenset({"resize_", "resize_as_", "t_", "transpose_", "squeeze_"})
 
 
@@ -66,7 +67,7 @@ class Handle(ABC):
 
     def alias(self) -> Tensor:
         with torch._C._DisableFuncTorch(), no_override():
-            alias: Tensor = torch.ops.aten.alias.default(self.parameter())
+            alias = self.parameter()[...]
         if alias.numel() >= _LARGE and alias.grad_fn is not None:
             alias.grad_fn.register_hook(_without_base)
         return alias
@@ -165,7 +166,7 @@ def _edge(param: ShardedParameter) -> Any:
 
 
 def _replace(value: Any, swap: Callable[[ShardedParameter], Any]) -> Any:
-    if isinstance(value, ShardedParameter):
+    if issubclass(type(value), ShardedParameter):  # a parameter's `isinstance` runs in Python
         return swap(value)
     if type(value) is dict:
         return {key: _replace(item, swap) for key, item in value.items()}
@@ -176,22 +177,29 @@ def _replace(value: Any, swap: Callable[[ShardedParameter], Any]) -> Any:
 
 def _call_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found: list[ShardedParameter] = []
-    _replace((args, kwargs), found.append)
+    _replace(args, found.append)
+    _replace(kwargs, found.append)
     if not found:
         raise RuntimeError(
             f"{func} got a sharded parameter inside a container that zeroshard can't look into; "
             "pass a plain list or tuple"
         )
-    aliases: dict[int, Tensor] = {}
-    for owner in dict.fromkeys(param._zeroshard.owner for param in found):
-        own = [param for param in found if param._zeroshard.owner is owner]
-        owner.use([param._zeroshard for param in own])
-        aliases |= {id(param): param._zeroshard.alias() for param in own}
+    by_owner: dict[Owner, list[Handle]] = {}
+    for param in found:
+        by_owner.setdefault(param._zeroshard.owner, []).append(param._zeroshard)
     # NumPy and collectives write to what these give them without a trace in the version counter.
-    if func in (torch.detach, Tensor.detach, Tensor.numpy) or _is_collective(func):
-        for param in found:
-            param._zeroshard.watch()
-    args, kwargs = _replace((args, kwargs), lambda param: aliases[id(param)])
-    result = func(*args, **kwargs)
+    is_watched = func in _UNTRACED or _is_collective(func)
+    aliases: dict[Handle, Tensor] = {}
+    for owner, handles in by_owner.items():
+        owner.use(handles)
+        for handle in handles:
+            aliases[handle] = handle.alias()
+            if is_watched:
+                handle.watch()
+
+    def swap(param: ShardedParameter) -> Tensor:
+        return aliases[param._zeroshard]
+
+    result = func(*_replace(args, swap), **_replace(kwargs, swap))
     # In-place operations and conversions that change nothing return their operand.
-    return next((param for param in found if aliases[id(param)] is result), result)
+    return next((param for param in found if swap(param) is result), result)

@@ -1,7 +1,7 @@
 """Makes autograd save sharded weights by reference, so that a graph keeps no unit gathered."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,10 +29,9 @@ def saving_by_reference() -> AbstractContextManager[object]:
 
 
 def _pack(tensor: Tensor) -> _Saved:
-    weight = tensor if isinstance(tensor, ShardedParameter) else tensor._base
-    if isinstance(weight, ShardedParameter) and isinstance(
-        handle := weight._zeroshard, EngineHandle
-    ):
+    weight: Any = tensor if issubclass(type(tensor), ShardedParameter) else tensor._base
+    if issubclass(type(weight), ShardedParameter) and type(weight._zeroshard) is EngineHandle:
+        handle = weight._zeroshard
         versioned = handle.versioned
         if weight is tensor:
             return _Saved(versioned, versioned._version, handle)
