@@ -334,3 +334,35 @@ def test_a_compiled_model_trains(transport, stage):
     engine, twin = pair(mlp, config(transport, stage))
     engine.module.compile(backend="aot_eager")
     train_both(engine, twin, mlp_loss)
+
+
+@on_ranks(2)
+def test_a_gradient_with_no_storage_counts_as_zeros(transport):
+    def loss_of(model, batch):
+        first, _, last = getattr(model, "module", model)
+        return first(noise(4, 7, seed=batch)).square().mean() + last.weight.sgn().sum()
+
+    train_both(*pair(mlp, config(transport, 2), adamw), loss_of)
+
+
+@on_ranks(1)
+def test_a_plain_backward_counts_after_one_that_raised(transport):
+    engine, twin = pair(mlp, config(transport))
+    for model in (engine, twin.model):
+        first, hidden = mlp_loss(model, 0), noise(4, 13, seed=1).requires_grad_()
+        doomed = hidden * 1
+        doomed.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            (0 * getattr(model, "module", model)[2](doomed)).sum().backward()
+        first.backward()
+    engine.step(), twin.optimizer.step()
+    twin.check(engine)
+
+
+@on_ranks(2)
+def test_gradients_of_inputs_do_not_prevent_a_save(transport, tmp_path):
+    engine, _ = pair(mlp, config(transport))
+    x = noise(4, 7, seed=0).requires_grad_()
+    torch.autograd.grad(engine(x).sum(), x)
+    engine.save_checkpoint(tmp_path)
+    assert engine.load_checkpoint(tmp_path)[0] is not None

@@ -1,5 +1,6 @@
 """Offload to files, the summary's word on offload, and the memory budget."""
 
+import gc
 import json
 import logging
 import os
@@ -121,3 +122,15 @@ def test_the_report_agrees_with_the_plan(transport, tmp_path):
     assert [report["host"], report["disk"]] == [plan["host_bytes"], plan["disk_bytes"]]
     assert all(report[kind] == kinds[kind] for kind in ("weights", "masters", "moments"))
     assert (report["gathered"], report["peak_gathered"]) == (0, kinds["gathered"])
+
+
+@on_ranks(1)
+def test_a_forked_child_leaves_the_files_alone(tmp_path):
+    engine, other = (start(offloaded("torch", 2, ("nvme", "none"), tmp_path)) for _ in "ab")
+    trained(engine, range(1)), trained(other, range(1))
+    if (child := os.fork()) == 0:
+        del engine
+        gc.collect()
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert_same_bits(trained(engine), trained(other))

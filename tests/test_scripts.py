@@ -111,3 +111,34 @@ def test_an_engine_may_be_dropped_in_the_middle_of_its_script():
     assert gone() is None and number in handlers
     train_both(*pair(mlp, config("torch")), mlp_loss)
     assert number not in handlers
+
+
+@on_ranks(2)
+def test_a_long_pass_reuses_its_scripts_at_new_positions():
+    engine, _ = pair(Routed, config("torch"))
+    with torch.no_grad():
+        engine(0, list(range(8)) * 20)
+        with counted_rounds(engine) as rounds:
+            engine(0, list(range(8)) * 80)
+    assert rounds.call_count <= 80 // 4 + 2
+
+
+@on_ranks(2)
+def test_passes_that_are_long_and_short_in_turn_come_to_four_rounds():
+    engine, twin = pair(Routed, config("torch"), adamw)
+
+    def loss_of(model, batch):
+        return model(batch, range(8 if batch % 4 < 2 else 2))
+
+    train_both(engine, twin, loss_of, steps=6)
+    with counted_rounds(engine) as rounds:
+        step(engine, loss_of, range(4))
+    assert rounds.call_count == 2 * (4 + 2)
+
+
+@on_ranks(2)
+def test_a_later_engine_s_timeout_holds_for_its_tensors():
+    engine, twin = pair(mlp, config("torch", own={"timeout_s": 3600}))
+    train_both(engine, twin, mlp_loss)
+    group = engine._parts.world.link.tensor_group(engine.device)
+    assert group._get_backend(engine.device).options._timeout.total_seconds() > 3600

@@ -77,7 +77,7 @@ impl Alias {
 }
 
 /// Another rank's shared [`Memory`], mapped read-only. Its owner may be writing to it, so no safe
-/// function gives a reference into it.
+/// function reads it.
 #[derive(Debug)]
 pub struct PeerMemory(MmapRaw);
 
@@ -86,12 +86,15 @@ impl PeerMemory {
         options(range).map_raw_read_only(file).doing("map shared memory").map(Self)
     }
 
-    /// Fills `target` from byte `start` on. The copy is a mixture of old and new bytes unless a
-    /// collective separates it from the owner's writes.
-    pub fn read(&self, start: usize, target: &mut [u8]) {
+    /// Fills `target` from byte `start` on.
+    ///
+    /// # Safety
+    ///
+    /// A collective must separate the call from the owner's writes to those bytes.
+    pub unsafe fn read(&self, start: usize, target: &mut [u8]) {
         let source = self.address(&(start..start + target.len()));
-        // SAFETY: the range is mapped, and read-only, so `target` is not in it. No reference to it
-        // is made, and every value is a valid byte.
+        // SAFETY: the range is mapped, and read-only, so `target` is not in it. The caller promises
+        // that nothing writes to it.
         unsafe { std::ptr::copy_nonoverlapping(source, target.as_mut_ptr(), target.len()) }
     }
 

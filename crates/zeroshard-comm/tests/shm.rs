@@ -55,7 +55,8 @@ fn shared_memory_outlives_its_owner() {
         shared.peers.swap_remove(1 - shm.rank()).unwrap()
     });
     let mut copies = [[0; 100]; 2];
-    kept.iter().zip(&mut copies).for_each(|(peer, copy)| peer.read(0, copy));
+    // SAFETY: the owners have ended.
+    kept.iter().zip(&mut copies).for_each(|(peer, copy)| unsafe { peer.read(0, copy) });
     assert_eq!(copies, [[2; 100], [1; 100]]);
 }
 

@@ -139,15 +139,10 @@ impl Engine {
         divided: bool,
         scale: f64,
     ) -> PyResult<Reply> {
+        let weight = weight_of(weight, divided);
         self.call(py, async move |mut state| {
             let rescale = state.engine.rescale(scale);
-            state
-                .handle(Event::BeginBackward {
-                    weight: weight_of(weight, divided),
-                    rescale,
-                    noticed: false,
-                })
-                .await
+            state.handle(Event::BeginBackward { weight, rescale, noticed: false }).await
         })
     }
 

@@ -124,8 +124,9 @@ impl FromPyObject<'_, '_> for HostTensor {
                 || tensor.device[0] != CPU
                 || tensor.lanes != 1
                 || !address.is_multiple_of(size)
+                || (tensor.data.is_null() && *tensor.shape != 0)
             {
-                return Err(PyValueError::new_err("Rust reads only flat, aligned CPU tensors"));
+                return Err(PyValueError::new_err("Rust reads only flat, aligned CPU storage"));
             }
             let dtype = match (tensor.code, tensor.bits) {
                 (2, 32) => Some(Dtype::F32),

@@ -40,7 +40,9 @@ def view(raw: Any, dtype: torch.dtype, offset: int = 0, count: int | None = None
 def export(tensor: Tensor) -> object:
     """The elements of ``tensor`` as a DLPack capsule for Rust. They are copied only if need be."""
     dtype = tensor.dtype if tensor.dtype in _EXPORTED else torch.float32
-    flat = tensor.detach().to("cpu", dtype).contiguous().view(-1)
+    if tensor._is_zerotensor():  # as some derivatives are: it has no storage
+        tensor = torch.zeros(tensor.shape, dtype=dtype, device="cpu")
+    flat = tensor.detach().to("cpu", dtype).resolve_neg().contiguous().view(-1)
     # A tensor that is mapped from a file may start at any byte.
     return torch.to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
 

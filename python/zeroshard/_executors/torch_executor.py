@@ -85,6 +85,7 @@ class TorchExecutor(Executor):
                 self._finish_reduces()
             case Request.Measure(params):
                 self._finish_reduces()
+                self._held.clear()  # of a window that was dropped
                 norms, self._own_norms = self._own_norms, []
                 norms += kernels.norms(state.pieces(params, "grad"))
                 return torch.stack(norms) if norms else None

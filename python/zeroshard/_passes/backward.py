@@ -43,6 +43,8 @@ class Backward:
         # Whether the caller of a plain `loss.backward()` has divided by the accumulation.
         self.plain_is_divided = False
         self._noticed = -1  # the last run of autograd that the schedule has heard of
+        # The end of a pass that `notice` began. It dies with a run of autograd that has failed.
+        self._ending: weakref.ref[Callable[[], None]] | None = None
         self._untrained, self._warned = untrained, set[str]()
         self._losses: list[tuple[Tensor, float | None, bool]] = []
 
@@ -93,10 +95,14 @@ class Backward:
             return
         self._noticed = task
         self._sharded.before_release()
+        if self._ending is not None and self._ending() is None:
+            self.abandon()
         if self._world.run(self._core.notice_backward(self.plain_is_divided, self._loss_factor)):
-            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            self._ending = weakref.ref(end := partial(self._end))
+            torch.autograd.Variable._execution_engine.queue_callback(end)
 
     def _begin(self, weight: float | None, divided: bool, scale: float) -> None:
+        self._ending = None
         self._sharded.before_release()
         self._world.run(self._core.begin_backward(weight, divided, scale))
 
@@ -120,11 +126,13 @@ class Backward:
             self._executor.submit(index, gradient.detach().to_dense())
 
     def _end(self) -> None:
+        self._ending = None
         self._sharded.before_release()
         self._world.run(self._core.end_backward())
 
     def abandon(self) -> None:
         """Forgets a pass that an exception has cut short, if there is one."""
+        self._ending = None
         self._world.run(self._core.abandon())
 
     def take_assigned(self) -> None:

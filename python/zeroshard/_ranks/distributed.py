@@ -5,6 +5,7 @@ import socket
 import sys
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -92,26 +93,31 @@ def private_store(group: dist.ProcessGroup, name: str) -> Store:
     return PrefixStore(f"zeroshard/{name}", store)
 
 
-def private_gloo(like: dist.ProcessGroup, name: str, seconds: float) -> dist.ProcessGroup:
-    """A gloo group with the same ranks, which torch.distributed doesn't know of.
+def private_group(
+    like: dist.ProcessGroup, name: str, seconds: float, device: torch.device
+) -> dist.ProcessGroup:
+    """A group with the same ranks, for tensors on ``device``: gloo on the CPU, or else as ``like``.
 
-    ``new_group`` would need all ranks of the job, and would shift the names of the user's groups.
+    ``new_group`` needs all ranks of the job, so the other groups are unknown to torch.distributed.
     """
-    store, gloo = private_store(like, name), dist.ProcessGroup.BackendType.GLOO
-    backend = dist.ProcessGroupGloo(store, like.rank(), like.size(), timedelta(seconds=seconds))
+    timeout, on_cpu = timedelta(seconds=seconds), device.type == "cpu"
+    if not on_cpu and like.size() == dist.get_world_size():
+        group = dist.new_group(timeout=timeout, backend=dist.get_backend(like))
+        assert isinstance(group, dist.ProcessGroup)
+        return group
+    store, types = private_store(like, name), dist.ProcessGroup.BackendType
+    kind: Any = dist.ProcessGroupGloo if on_cpu else type(like._get_backend(device))
+    options, label = timeout, types.GLOO
+    if kind is not dist.ProcessGroupGloo:
+        options, label = kind.Options(), types.CUSTOM
+        options._timeout = timeout  # type: ignore[attr-defined]
     group = dist.ProcessGroup(store, like.rank(), like.size())
-    group._set_default_backend(gloo)
-    group._register_backend(torch.device("cpu"), gloo, backend)
+    group._set_default_backend(label)
+    group._register_backend(device, label, kind(store, like.rank(), like.size(), options))
     return group
 
 
-def twin_group(like: dist.ProcessGroup, seconds: float) -> dist.ProcessGroup:
-    """A group with the same ranks and back end, for tensors on an accelerator."""
-    is_part, state = like.size() < dist.get_world_size(), dist.distributed_c10d._world
-    count, ranks = state.group_count, dist.get_process_group_ranks(like)
-    timeout, backend = timedelta(seconds=seconds), dist.get_backend(like)
-    group = dist.new_group(ranks, timeout, backend, use_local_synchronization=is_part)
-    if is_part:  # the job's other ranks have not counted it, and groups are named by the count
-        state.group_count = count
-    assert isinstance(group, dist.ProcessGroup)
-    return group
+def set_timeout(group: dist.ProcessGroup, device: torch.device, seconds: float) -> None:
+    backend: Any = group._get_backend(device)
+    setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout  # its older name
+    setter(timedelta(seconds=seconds))

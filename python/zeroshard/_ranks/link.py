@@ -20,13 +20,16 @@ from torch._C._distributed_c10d import AllgatherOptions
 
 from .._bridge.tensors import empty_bytes
 from .._core import Cause
-from .distributed import private_gloo, private_store, twin_group
+from .distributed import private_group, private_store, set_timeout
 
 T = TypeVar("T")
 
 _LOOK_EVERY = timedelta(seconds=0.5)
 _STORE_PATIENCE = 2.0
 _PROBE_TAG = 1
+# A tensor group gives up this long after our own deadline, which can say who is missing.
+_GRACE = 10.0
+_CPU = torch.device("cpu")
 
 
 class Failure(Exception):
@@ -40,8 +43,9 @@ class Link:
     def __init__(self, group: dist.ProcessGroup, seconds: float) -> None:
         self._users_group = group
         # Agreement has its own group, so that it never queues behind tensors.
-        self.group = private_gloo(group, "agreement", seconds)
-        self._tensor_groups = {"cpu": private_gloo(group, "tensors", seconds)}
+        self.group = private_group(group, "agreement", seconds, _CPU)
+        # By type of device, each with the seconds that it allows.
+        self._tensor_groups = {"cpu": (private_group(group, "cpu", seconds, _CPU), seconds)}
         self.seconds = seconds
         self._rank, self._size = group.rank(), group.size()
         self._store = private_store(group, "failures")
@@ -57,8 +61,13 @@ class Link:
         user's group, one of those could be paired with one of the user's own.
         """
         if device.type not in self._tensor_groups:
-            self._tensor_groups[device.type] = twin_group(self._users_group, self.seconds + 10)
-        return self._tensor_groups[device.type]
+            group = private_group(self._users_group, device.type, self.seconds, device)
+            self._tensor_groups[device.type] = group, 0
+        group, seconds = self._tensor_groups[device.type]
+        if seconds < self.seconds + _GRACE:
+            set_timeout(group, device, self.seconds + _GRACE)
+            self._tensor_groups[device.type] = group, self.seconds + _GRACE
+        return group
 
     def all_gather(self, part: Tensor, seconds: float) -> Tensor:
         """One blocking round: every rank's bytes, joined in rank order."""

@@ -53,8 +53,8 @@ impl Script {
         self.idle.iter_mut().for_each(|idle| *idle += 1);
         let missed = traces.iter().fold(false, |missed, trace| self.merge(trace, &order) | missed);
         self.misses = if missed { self.misses.saturating_add(1) } else { 0 };
-        if 2 * self.idle.iter().filter(|&&idle| idle > 0).count() > self.idle.len() {
-            // Most of it was in vain, so the program has moved on.
+        if 2 * self.idle.iter().filter(|&&idle| idle > 1).count() > self.idle.len() {
+            // Most of it was twice in vain, so the program has moved on.
             *self = Self { misses: self.misses, ..Self::default() };
             traces.iter().for_each(|trace| _ = self.merge(trace, &order));
         }

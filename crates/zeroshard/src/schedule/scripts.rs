@@ -26,8 +26,8 @@ pub(super) struct PassId {
 /// The name of a script.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Key {
-    /// The engine, whether the pass is a backward, and the segments of it that came before. A
-    /// segment ends where another call comes between, and in a long pass such as decoding.
+    /// The engine, whether the pass is a backward, and how often another call has come between.
+    /// A segment also ends by its length. That isn't counted, so decoding reuses its scripts.
     segment: (usize, bool, usize),
     /// It tells apart passes over different parts of a model.
     first: Need,
@@ -47,7 +47,7 @@ pub(super) struct Note {
 #[derive(Default)]
 pub(super) struct Scripts {
     known: BTreeMap<Key, Script>,
-    /// Each engine's layout, last pass, and the segments of that pass so far.
+    /// Each engine's layout, last pass, and how often that pass was interrupted.
     engines: BTreeMap<usize, (Arc<Layout>, u64, usize)>,
     /// The segment under way, and what this rank has needed in it.
     recording: Option<(PassId, Key, Vec<Entry>)>,
@@ -81,9 +81,10 @@ impl Scripts {
         self.note.opens = None;
         let needed = pass.zip(entry(&want.call));
         // A wrong guess costs the whole script, so none is longer than a few passes over the model.
+        let in_stretch = needed.as_ref().zip(self.recording.as_ref());
+        let in_stretch = in_stretch.is_some_and(|((pass, _), (own, ..))| pass == own);
         let goes_on = |(own, _, trace): &(PassId, Key, Vec<Entry>)| {
-            needed.as_ref().is_some_and(|(pass, _)| pass == own)
-                && trace.len() < 4 * self.engines[&own.engine].0.gathers.len()
+            in_stretch && trace.len() < 4 * self.engines[&own.engine].0.gathers.len()
         };
         if let Some((_, key, trace)) = self.recording.take_if(|recording| !goes_on(recording)) {
             let is_known = self.known.get(&key).is_some_and(|script| script.entries == trace);
@@ -93,7 +94,8 @@ impl Scripts {
         if let (None, Some((_, last, count))) =
             (&self.recording, self.engines.get_mut(&pass.engine))
         {
-            *count = if std::mem::replace(last, pass.pass) == pass.pass { *count + 1 } else { 0 };
+            let is_new = std::mem::replace(last, pass.pass) != pass.pass;
+            *count = if is_new { 0 } else { *count + usize::from(!in_stretch) };
             let key = Key { segment: (pass.engine, pass.backward, *count), first: entry.need };
             self.note.opens = Some((key, pass.factor));
             self.recording = Some((pass, key, Vec::new()));

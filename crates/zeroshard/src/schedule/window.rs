@@ -62,7 +62,7 @@ impl Window {
 
     /// Whether this rank has begun the window.
     pub fn is_begun(&self) -> bool {
-        self.pass != Pass::default() || self.share != Share::default()
+        self.pass.micro_step > 0 || self.share != Share::default()
     }
 
     pub fn is_boundary(&self) -> bool {

@@ -34,7 +34,8 @@ impl Source<'_> {
     pub fn read(&self, at: usize, target: &mut [u8]) -> Result<()> {
         match self {
             Source::Memory(bytes) => target.copy_from_slice(&bytes[at..at + target.len()]),
-            Source::Peer(memory, bytes) => memory.read(bytes.start + at, target),
+            // SAFETY: owners write shards only in calls of all ranks, which a round fences on both sides.
+            Source::Peer(memory, bytes) => unsafe { memory.read(bytes.start + at, target) },
             Source::Disk(file, bytes) => file.read(bytes.start + at, target)?,
         }
         Ok(())
@@ -63,28 +64,30 @@ impl Source<'_> {
 pub(super) struct Extent {
     pub file: Arc<DiskFile>,
     pub bytes: Range<usize>,
-    /// Whether the file also has other buffers, so that closing it won't free this one's space.
-    pooled: bool,
+    /// The process whose other buffers are in the file too, so that closing it won't free this one's
+    /// space. A forked child shares the file, and must neither add to it nor free any of it.
+    pool: Option<u32>,
 }
 
 impl Extent {
     /// Unless other ranks are to read it, all that a process offloads to a folder is in one file.
     /// `zero.Init` makes a store for each parameter, and a file for each would be too many.
     pub fn new(folder: &Path, len: usize, used: &[Range<usize>], pooled: bool) -> Result<Self> {
-        static FILES: Mutex<BTreeMap<PathBuf, Weak<DiskFile>>> = Mutex::new(BTreeMap::new());
-        let mut files = lock(&FILES);
-        let file = match files.get(folder).and_then(Weak::upgrade).filter(|_| pooled) {
+        static FILES: Mutex<BTreeMap<(u32, PathBuf), Weak<DiskFile>>> = Mutex::new(BTreeMap::new());
+        let (mut files, pool) = (lock(&FILES), pooled.then(std::process::id));
+        let key = pool.map(|process| (process, folder.to_owned()));
+        let file = match key.as_ref().and_then(|key| files.get(key)?.upgrade()) {
             Some(file) => file,
             None => Arc::new(DiskFile::create(folder)?),
         };
-        files.extend(pooled.then(|| (folder.to_owned(), Arc::downgrade(&file))));
-        Ok(Self { bytes: file.append(len, used)?, file, pooled })
+        files.extend(key.map(|key| (key, Arc::downgrade(&file))));
+        Ok(Self { bytes: file.append(len, used)?, file, pool })
     }
 }
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        if self.pooled {
+        if self.pool == Some(std::process::id()) {
             self.file.discard(&self.bytes);
         }
     }

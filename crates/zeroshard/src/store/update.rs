@@ -70,6 +70,7 @@ impl Store {
 
     /// Those of a kernel that advances `moments`, and if it `updates`, the weights too.
     fn operands(&self, param: usize, moments: &[&'static str], updates: bool) -> Operands {
+        assert!(moments.len() <= 2, "a kernel's `Shard` has two moments");
         let master = self.resolve(param, MASTER);
         let operand = |name, reads, writes| Some(Operand { name, reads, writes });
         let moment = |index: usize| operand(*moments.get(index)?, true, true);

@@ -122,7 +122,8 @@ impl Host {
                 for &param in &bucket.params {
                     let len = layout.piece(param, owner).range.len();
                     let bytes = store.bytes(param, WEIGHT, owner, &(0..len));
-                    peer.read(bytes.start, &mut store.weights().0.bytes_mut()[bytes]);
+                    // SAFETY: the ranks met after their writes, and pass the barrier before the next.
+                    unsafe { peer.read(bytes.start, &mut store.weights().0.bytes_mut()[bytes]) };
                 }
             }
         }
