@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, DefaultDataCollator, TrainingArguments
 
 import zeroshard
 from zeroshard.transformers import Trainer  # where the script had: from transformers import Trainer
@@ -44,6 +44,7 @@ trainer = Trainer(
         use_cpu=not torch.cuda.is_available(),
     ),
     train_dataset=samples,
+    data_collator=DefaultDataCollator(),  # the windows need no padding, nor a token for it
     processing_class=tokenizer,
     zeroshard_config={"zero_optimization": {"stage": 3}},
 )
