@@ -109,12 +109,15 @@ pub(super) struct Cursor {
     /// The first entry that prefetch has not passed, and the elements gathered from `next` to it.
     fetched: usize,
     ahead: usize,
+    /// How many more gathers may go ahead. It grows with each that is passed, because a backward
+    /// starts with the most activations, and often with a large last layer.
+    credit: usize,
 }
 
 impl Cursor {
     pub fn new(engine: usize, entries: Vec<Entry>, factors: Vec<f32>) -> Self {
         let unsent = entries.iter().flat_map(|entry| entry.params.clone()).collect();
-        Self { engine, entries, factors, unsent, next: 0, fetched: 0, ahead: 0 }
+        Self { engine, entries, factors, unsent, next: 0, fetched: 0, ahead: 0, credit: 1 }
     }
 
     /// The first entry still to come that serves `wanted`.
@@ -135,17 +138,19 @@ impl Cursor {
         while self.next <= last && self.next < self.entries.len() {
             let (at, own) = (self.next, size(&self.entries[self.next]));
             match own {
-                Some(own) if at < self.fetched => self.ahead -= own,
+                Some(own) if at < self.fetched => {
+                    (self.ahead, self.credit) = (self.ahead - own, self.credit + 2);
+                }
                 _ => issued.extend(own.map(|_| at)),
             }
             self.next += 1;
             self.fetched = self.fetched.max(self.next);
             while let Some(entry) = self.entries.get(self.fetched).filter(|_| budget > 0) {
                 if let Some(size) = size(entry) {
-                    if self.ahead > 0 && self.ahead + size > budget {
+                    if self.credit == 0 || (self.ahead > 0 && self.ahead + size > budget) {
                         break;
                     }
-                    self.ahead += size;
+                    (self.ahead, self.credit) = (self.ahead + size, self.credit - 1);
                     issued.push(self.fetched);
                 }
                 self.fetched += 1;

@@ -131,8 +131,9 @@ fn a_learnt_micro_step_takes_four_rounds_and_no_spare_collective() {
 
 #[test]
 fn ranks_that_skip_different_layers_learn_the_union() {
-    let skips =
-        |rank, step, unit: &usize| (2..29).contains(unit) && (unit + rank + step).is_multiple_of(3);
+    let skips = |rank: usize, step: usize, unit: &usize| {
+        (2..29).contains(unit) && (unit + rank + step).is_multiple_of(3)
+    };
     let path = |rank, step| (0..32).filter(|unit| !skips(rank, step, unit)).collect();
     assert_eq!(last_cost(32, 4, path), [4, 3 * 32 - 2]);
 }
