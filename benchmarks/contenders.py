@@ -64,10 +64,12 @@ def fsdp2(model: Any, bf16: bool) -> Step:
     return torch_loop(model, adamw(model.parameters()))
 
 
-def engine_loop(library: str, stage: int, model: nn.Module, bf16: bool, **keys: Any) -> Step:
+def engine_loop(
+    library: str, stage: int, model: nn.Module, bf16: bool, clips_itself: bool = False, **keys: Any
+) -> Step:
     config = {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": CLIP,
+        "gradient_clipping": 0 if clips_itself else CLIP,
         "bf16": {"enabled": bf16},
         "zero_optimization": {"stage": stage},
     }
@@ -79,6 +81,8 @@ def engine_loop(library: str, stage: int, model: nn.Module, bf16: bool, **keys: 
     def step(window: Tensor) -> Tensor:
         loss = loss_of(engine, window)
         engine.backward(loss)
+        if clips_itself:
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         engine.step()
         return loss
 
@@ -88,6 +92,7 @@ def engine_loop(library: str, stage: int, model: nn.Module, bf16: bool, **keys: 
 CONTENDERS: dict[str, Callable[[nn.Module, bool], Step]] = {
     **{f"zeroshard-{stage}": partial(engine_loop, "zeroshard", stage) for stage in (3, 2, 1, 0)},
     "zeroshard-3-gloo": partial(engine_loop, "zeroshard", 3, zeroshard={"transport": "torch"}),
+    "zeroshard-3-clip": partial(engine_loop, "zeroshard", 3, clips_itself=True),
     "alone": alone,
     "ddp": ddp,
     "ddp-zero": partial(ddp, sharded_optimizer=True),

@@ -89,3 +89,14 @@ def test_writes_that_cannot_take_effect_are_refused(transport):
             change()
     model.to(engine.device)
     assert_same_bits(engine.state_dict(), twin.weights())
+
+
+@on_ranks(2)
+def test_a_write_that_keeps_every_sum_takes_effect(transport):
+    engine, _ = pair(lambda: nn.Linear(2, 4), config(transport, 1, bf16=BF16), idle)
+    values = torch.tensor([1.0, -1, -1, 1])
+    engine.module.bias.data.copy_(values)
+    assert torch.equal(engine.state_dict()["bias"], values)
+    with torch.no_grad():
+        engine.module.bias.neg_()
+    assert torch.equal(engine.state_dict()["bias"], -values)

@@ -18,7 +18,7 @@ mod update;
 pub use cpu::Cpu;
 pub use element::{Dtype, Floats, FloatsMut};
 pub use fp8::Fp8;
-pub use rule::{Hyper, Rule};
+pub use rule::{Hyper, MOMENTS, Rule};
 pub use squares::Squares;
 pub use sum::Term;
 pub use update::{Shard, Step};

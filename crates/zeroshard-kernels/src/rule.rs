@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// PyTorch's names for the moments of all rules.
+pub static MOMENTS: [&str; 4] = ["exp_avg", "exp_avg_sq", "momentum_buffer", "sum"];
+
 /// The hyperparameters of one parameter group.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hyper {
@@ -49,14 +52,14 @@ impl Rule {
         }
     }
 
-    /// The fp32 values that the rule keeps for each element, by PyTorch's names.
+    /// The fp32 values that the rule keeps for each element.
     pub fn moments(&self) -> &'static [&'static str] {
         match self {
-            Rule::Adam { .. } | Rule::Lamb { .. } => &["exp_avg", "exp_avg_sq"],
+            Rule::Adam { .. } | Rule::Lamb { .. } => &MOMENTS[..2],
             Rule::Sgd { momentum, .. } if *momentum == 0.0 => &[],
-            Rule::Sgd { .. } => &["momentum_buffer"],
-            Rule::Adagrad { .. } => &["sum"],
-            Rule::Lion { .. } => &["exp_avg"],
+            Rule::Sgd { .. } => &MOMENTS[2..3],
+            Rule::Adagrad { .. } => &MOMENTS[3..],
+            Rule::Lion { .. } => &MOMENTS[..1],
         }
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use async_lock::MutexGuardArc;
 use pyo3::prelude::*;
-use zeroshard::frontend::{self, Event, GRAD, Gradient, MASTER, Update, Updater, WEIGHT, Weight};
+use zeroshard::frontend::{
+    self, Edit, Event, GRAD, Gradient, MASTER, Update, Updater, WEIGHT, Weight,
+};
 use zeroshard::{Error, MemoryReport, Result};
 
 use crate::memory::{Buffer, HostTensor, Stored};
@@ -147,9 +149,15 @@ impl Engine {
     }
 
     /// Gives whether that is a new pass.
-    fn notice_backward(&self, py: Python<'_>, divided: bool, scale: f64) -> PyResult<Reply> {
+    fn notice_backward(
+        &self,
+        py: Python<'_>,
+        weight: Option<f64>,
+        divided: bool,
+        scale: f64,
+    ) -> PyResult<Reply> {
         self.call(py, async move |state| {
-            state.engine.notice_backward(weight_of(None, divided), scale).await
+            state.engine.notice_backward(weight_of(weight, divided), scale).await
         })
     }
 
@@ -184,6 +192,52 @@ impl Engine {
             state.gradients.extend(values.map(|values| (param, values)));
             state.handle(Event::Gradient(param)).await
         })
+    }
+
+    fn with_gradients(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.local(py, |engine| engine.with_gradients())
+    }
+
+    fn grad_norms(&self, py: Python<'_>, order: f32) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.grad_norms(order).await)
+    }
+
+    fn read_grad(&self, py: Python<'_>, param: usize) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.read_grad(param).await.map(Buffer::from))
+    }
+
+    fn edit_grads(&self, py: Python<'_>, params: Vec<usize>, edit: Plain<Edit>) -> PyResult<()> {
+        self.local(py, |engine| engine.edit_grads(&params, edit.0))
+    }
+
+    fn write_grad(&self, py: Python<'_>, param: usize, whole: HostTensor) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.write_grad(param, whole.floats()?).await)
+    }
+
+    fn moments(&self, py: Python<'_>) -> PyResult<Vec<(u64, &'static [&'static str])>> {
+        self.local(py, |engine| engine.moments())
+    }
+
+    fn read_moment(&self, py: Python<'_>, param: usize, name: String) -> PyResult<Reply> {
+        self.call(py, async move |state| {
+            state.engine.read_moment(param, &name).await.map(Buffer::from)
+        })
+    }
+
+    fn write_moment(
+        &self,
+        py: Python<'_>,
+        param: usize,
+        name: String,
+        whole: HostTensor,
+    ) -> PyResult<Reply> {
+        self.call(py, async move |state| {
+            state.engine.write_moment(param, &name, whole.floats()?).await
+        })
+    }
+
+    fn set_counts(&self, py: Python<'_>, counts: Vec<(usize, Option<u64>)>) -> PyResult<Reply> {
+        self.call(py, async move |mut state| state.engine.set_counts(&counts).await)
     }
 
     fn zero_grad(&self, py: Python<'_>) -> PyResult<Reply> {

@@ -72,6 +72,12 @@ fn set_threads(threads: usize) {
     let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
 }
 
+/// A hash of the bytes of `values`.
+#[pyfunction]
+fn checksum(py: Python<'_>, values: memory::HostTensor) -> i64 {
+    py.detach(|| frontend::xxh3_64(values.as_ref()) as i64)
+}
+
 /// The names that only the model has, those that only the state dict has, and any problem.
 #[pyfunction]
 fn fit(
@@ -97,7 +103,7 @@ mod _core {
     use super::{RanksError, checkpoint::Checkpoints, config::Config, engine::Engine, log::Meter};
     #[pymodule_export]
     use super::{
-        fit,
+        checksum, fit,
         fp8::{Fp8Scales, fp8_cast, fp8_widen},
         main, set_threads, stored_tensors,
     };

@@ -21,6 +21,7 @@ pub enum Request {
     FinishReduces {},
     Activate { bucket: usize },
     Measure { params: Vec<usize> },
+    Norms { params: Vec<usize>, order: f32 },
     LambMoments { batches: Py<PyAny> },
     Update { batches: Py<PyAny>, foreign: Vec<usize> },
     Publish { buckets: Vec<usize> },
@@ -54,6 +55,7 @@ impl Request {
             FinishReduces => Self::FinishReduces {},
             Activate { bucket } => Self::Activate { bucket },
             Measure { params } => Self::Measure { params },
+            Norms { params, order } => Self::Norms { params, order },
             LambMoments { batches } => {
                 Self::LambMoments { batches: pythonize(py, &batches)?.into() }
             }

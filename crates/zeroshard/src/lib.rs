@@ -34,6 +34,7 @@ pub use {checkpoint::pretrained, config::lr_schedule, memory::plan, zeroshard_co
 #[doc(hidden)]
 pub mod frontend {
     pub use pollster::FutureExt;
+    pub use xxhash_rust::xxh3::xxh3_64;
     pub use zeroshard_comm as comm;
     pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Fp8, Hyper, Rule};
 
@@ -44,7 +45,7 @@ pub mod frontend {
     pub use crate::memory::Headroom;
     pub use crate::monitor::Activity;
     pub use crate::numerics::{Updater, fp8};
-    pub use crate::schedule::{Event, Weight};
+    pub use crate::schedule::{Edit, Event, Weight};
     pub use crate::store::{GRAD, MASTER, Region, WEIGHT};
     pub use crate::sync::lock;
 }

@@ -1,6 +1,7 @@
 """Hands a config, in any form that a script may have, to the reader in Rust."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,8 @@ def read_config(config: ConfigLike | _core.Config) -> _core.Config:
     if isinstance(config, _core.Config):
         return config
     if isinstance(config, Mapping):
+        if config.get("steps_per_print") == math.inf:  # Accelerate's "never", which JSON lacks
+            config = {**config, "steps_per_print": 0}
         return _core.Config.from_text(json.dumps(config, default=_plain))
     if isinstance(config, str) and config.lstrip().startswith("{"):
         return _core.Config.from_text(config)

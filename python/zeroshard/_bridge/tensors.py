@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 
@@ -44,7 +45,7 @@ def export(tensor: Tensor) -> object:
         tensor = torch.zeros(tensor.shape, dtype=dtype, device="cpu")
     flat = tensor.detach().to("cpu", dtype).resolve_neg().contiguous().view(-1)
     # A tensor that is mapped from a file may start at any byte.
-    return torch.to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
+    return to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
 
 
 def empty_bytes(count: int) -> Tensor:
@@ -67,6 +68,8 @@ def from_bytes(data: bytes) -> Tensor:
 
 def checksum(tensor: Tensor) -> Tensor:
     """Changes with nearly any write, also one that a version counter doesn't see."""
+    if tensor.is_cpu:
+        return torch.tensor(_core.checksum(export(tensor)), device="cpu")
     halves = tensor.view(-1).view(torch.int16)
     whole = halves.numel() // (4 * _COLUMNS) * (4 * _COLUMNS)
     sums = halves[whole:]

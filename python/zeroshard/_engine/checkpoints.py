@@ -19,7 +19,7 @@ from .._optim import optimizer as _optimizer
 from .._optim.schedule import Schedule
 from .._params import state_dict as _state_dict
 from .getters import Getters
-from .loader import Loader
+from .loader import Loader, StreamLoader
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -28,7 +28,7 @@ Folder = str | os.PathLike[str]
 class CheckpointCalls(Getters):
     module: nn.Module
     lr_scheduler: Any
-    training_dataloader: Loader | None
+    training_dataloader: Loader | StreamLoader | None
     micro_steps: int
 
     def save_checkpoint(
@@ -114,6 +114,9 @@ class CheckpointCalls(Getters):
             return None, None
 
         path, contents, schedule_steps = loaded
+        parts.backward.gradients.forget()
+        if parts.state is not None:
+            parts.state.refresh()
         if parts.fp8 is not None:
             parts.fp8.forget()
         parts.weights.changed(list(range(len(parts.weights.params))))
@@ -124,6 +127,7 @@ class CheckpointCalls(Getters):
         self.module.load_state_dict(rest, strict=False)
         if not load_module_only:
             if load_optimizer_states:
+                self._check_order(values.get("members", []))
                 self._restore_groups(values.get("groups"), keep_rates=not load_lr_scheduler_states)
                 if parts.foreign is not None:
                     foreign.restore(parts.foreign, contents["states"])
@@ -168,8 +172,7 @@ class CheckpointCalls(Getters):
     def _prepare(self, call: str, collect: Callable[[], T]) -> T:
         """Meets the other ranks, so that what only this one can't store fails on all."""
         parts, problem = self._parts, None
-        parts.weights.sync_writes()
-        parts.core.set_updaters(_optimizer.updaters(self.optimizer))
+        parts.sync(self.optimizer)
         try:
             result = collect()
         except ValueError as error:
@@ -212,6 +215,7 @@ class CheckpointCalls(Getters):
         values: dict[str, Any] = {}
         if self.optimizer is not None:
             values["groups"] = [_optimizer.options(g) for g in self.optimizer.param_groups]
+            values["members"] = self._members()
         if hasattr(self.lr_scheduler, "state_dict"):
             # A function is part of the script, not of the state.
             state = {k: v for k, v in self.lr_scheduler.state_dict().items() if not callable(v)}
@@ -219,6 +223,23 @@ class CheckpointCalls(Getters):
         if self.training_dataloader is not None:
             values["loader"] = self.training_dataloader.state_dict()
         return values
+
+    def _members(self) -> list[list[str]]:
+        """The names of each group's parameters."""
+        weights = self._parts.weights
+        named = list(zip(weights.names, map(id, weights.params), strict=True))
+        return [[name for name, key in named if key in group] for group in self._parts.members]
+
+    def _check_order(self, saved: list[list[str]]) -> None:
+        """Settings and schedules go by a group's position."""
+        group_of = {name: number for number, names in enumerate(saved) for name in names}
+        for number, names in enumerate(self._members() if saved else []):
+            were = {group_of[name] for name in names if name in group_of}
+            if were and number not in were and len(saved) == len(self._parts.members):
+                raise ValueError(
+                    f"parameter group {number}, with {names[0]}, is group {min(were)} in the "
+                    "checkpoint; build the groups in the saved order, and load again"
+                )
 
     def _restore_groups(self, saved: list[dict[str, Any]] | None, keep_rates: bool) -> None:
         if self.optimizer is None or saved is None:

@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
 from .._bridge.tensors import DTYPES, view
 from .._fp8.attach import detach
 from .._optim import optimizer as _optimizer
+from .._optim.state import State
 from .._params import state_dict as _state_dict
 from .checkpoints import CheckpointCalls
-from .loader import Loader
+from .loader import Loader, StreamLoader
 from .parts import Parts
 
 
@@ -34,7 +36,7 @@ class Engine(CheckpointCalls, nn.Module):
         model: nn.Module,
         optimizer: Optimizer | None,
         scheduler: Any,
-        loader: Loader | None,
+        loader: Loader | StreamLoader | None,
         group: dist.ProcessGroup,
         parts: Parts,
     ) -> None:
@@ -102,6 +104,24 @@ class Engine(CheckpointCalls, nn.Module):
         self._advance(False, lr_kwargs or {})
         self.micro_steps += 1
 
+    def _step_optimizer(self) -> None:
+        count = self.gradient_accumulation_steps()
+        if (
+            self._parts.backward.plain_passes == count > 1
+            and not self.is_gradient_accumulation_boundary()
+        ):
+            raise RuntimeError(
+                f"optimizer.step came after {count} backward passes, but with "
+                f"gradient_accumulation_steps {count} it ends just one micro-batch; set that to 1 "
+                "if the loop accumulates by itself, or else call engine.step"
+            )
+        self.step()
+
+    @property
+    def _optimizer_state(self) -> State:
+        assert self._parts.state is not None
+        return self._parts.state
+
     @contextmanager
     def join(self) -> Iterator[None]:
         """Lets ranks run out of batches at different times.
@@ -120,11 +140,15 @@ class Engine(CheckpointCalls, nn.Module):
         parts = self._parts
         run, timed, core = parts.world.run, parts.world.timed, parts.core
         parts.backward.abandon()
+        ends = joined or self.is_gradient_accumulation_boundary()
+        if ends and not joined:
+            _optimizer.run_hooks(self.optimizer, before=True)
         parts.backward.take_assigned()
-        losses, self._step_applied = [], False
-        if joined or self.is_gradient_accumulation_boundary() or parts.fp8 is not None:
-            core.set_updaters(_optimizer.updaters(self.optimizer))
-            parts.weights.sync_writes()
+        losses, self._step_applied, parts.backward.plain_passes = [], False, 0
+        if ends:
+            parts.backward.gradients.forget()
+        if ends or parts.fp8 is not None:
+            parts.sync(self.optimizer)
             parts.weights.sharded.release_all()
             losses = parts.backward.take_losses()
         if parts.fp8 is not None:
@@ -144,7 +168,12 @@ class Engine(CheckpointCalls, nn.Module):
             self._grad_norm, self.skip_reason = run(core.finish_step())
         parts.weights.changed(update[0])
         self._step_applied = self.skip_reason is None
-        if self._step_applied and self._steps_scheduler and self.lr_scheduler is not None:
+        self._optimizer_state.refresh()
+        _optimizer.run_hooks(self.optimizer, before=False)
+        # The script steps such a scheduler itself, unless it gives us the metric.
+        lacks_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        is_ours = self._steps_scheduler and self.lr_scheduler is not None and not lacks_metric
+        if self._step_applied and is_ours:
             self.lr_scheduler.step(**lr_kwargs)
         return True
 
@@ -152,6 +181,8 @@ class Engine(CheckpointCalls, nn.Module):
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
         if self._parts.world.run(self._parts.core.zero_grad()):
             self._parts.backward.take_losses()
+            self._parts.backward.gradients.forget()
+            self._parts.backward.plain_passes = 0
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Changes nothing: the engine already reduces as seldom as the stage allows."""
@@ -223,12 +254,14 @@ class Engine(CheckpointCalls, nn.Module):
         if self._live is None:
             return
         self.wait_for_checkpoint()
+        self._live.backward.gradients.forget()
         self._live.weights.give_back(dtypes)
         detach(self.module)
         for handle in self._live.hooks:
             handle.remove()
         if self.optimizer is not None:
-            _optimizer.detach(self.optimizer)
+            moments, foreign = self._live.core.moments(), self._live.foreign
+            _optimizer.detach(self.optimizer, any(n and (names or foreign) for n, names in moments))
             del vars(self.module)["zero_grad"]
         self._live = None
 
@@ -240,11 +273,12 @@ class Engine(CheckpointCalls, nn.Module):
 
 
 def _zero_grad_of(model: nn.Module, engine: Engine) -> MethodType:
-    """The model has no gradients to clear, so its ``zero_grad`` must reach the engine's."""
+    """The model's ``zero_grad`` must spare the micro-batches that have had their ``step``."""
 
     def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
-        type(module).zero_grad(module, set_to_none)
         if module is model:  # and not a deep copy of it
             engine.zero_grad()
+            engine._parts.backward.gradients.hide()
+        type(module).zero_grad(module, set_to_none)
 
     return MethodType(zero_grad, model)

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
 from .._bridge.config import ConfigLike, read_config
 from .._bridge.log import logger
@@ -15,7 +16,7 @@ from .._optim import optimizer as _optimizer
 from .._optim import schedule as _schedule
 from .._ranks.distributed import default_device, init_distributed
 from .engine import Engine
-from .loader import Loader
+from .loader import Loader, StreamLoader
 from .parts import assemble
 
 
@@ -82,10 +83,15 @@ def initialize(
         own_optimizer += f"; rates {[group.get('lr') for group in optimizer.param_groups][:4]}"
     scheduler, own_schedule = _scheduler(lr_scheduler, checked, optimizer)
 
-    loader = None
+    loader: Loader | StreamLoader | None = None
     if training_data is not None:
         micro, drop_last = checked.batch(group.size())[0], settings["dataloader_drop_last"]
-        loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
+        if micro is None:
+            raise ValueError("training_data needs train_micro_batch_size_per_gpu in the config")
+        if isinstance(training_data, IterableDataset):
+            loader = StreamLoader(training_data, micro, collate_fn, drop_last)
+        else:
+            loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
 
     parts = assemble(model, optimizer, checked, group, weights, default_device())
     if group.rank() == 0:

@@ -1,6 +1,7 @@
-"""The loader that ``initialize`` makes from ``training_data``."""
+"""The loaders that ``initialize`` makes from ``training_data``."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,16 +18,16 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int | None,
+        batch_size: int,
         collate_fn: Callable[[list[Any]], Any] | None,
         drop_last: bool,
         rank: int,
         ranks: int,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise ValueError("training_data must have a length and indices; or use your own loader")
-        if batch_size is None:
-            raise ValueError("training_data needs train_micro_batch_size_per_gpu in the config")
+        if not hasattr(dataset, "__len__"):
+            raise ValueError(
+                "training_data must have a length and indices, or be an IterableDataset"
+            )
         self.dataset, self.batch_size = dataset, batch_size
         self._collate_fn, self._drop_last = collate_fn, drop_last
         self._rank, self._ranks = rank, ranks
@@ -72,3 +73,41 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._epoch, self._done, self._resumes = state["epoch"], state["done"], True
+
+
+class StreamLoader:
+    """Batches an ``IterableDataset``, which deals itself to the ranks as it does in PyTorch."""
+
+    def __init__(
+        self,
+        dataset: IterableDataset[Any],
+        batch_size: int,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        drop_last: bool,
+    ) -> None:
+        self.dataset, self.batch_size = dataset, batch_size
+        self._loader = DataLoader(
+            dataset,
+            batch_size,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            generator=torch.Generator(),
+        )
+        # The batches of this iteration so far, and those that the next one skips to resume.
+        self._done = self._skipped = 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._done, self._skipped = self._skipped, 0
+        for batch in islice(self._loader, self._done, None):
+            self._done += 1
+            yield batch
+        self._done = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"batches": self._skipped or self._done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._skipped = state["batches"]

@@ -21,6 +21,7 @@ from .._fp8.attach import attach, find_layers
 from .._fp8.table import Table
 from .._optim import optimizer as _optimizer
 from .._optim.foreign import Foreign, check_layout
+from .._optim.state import State
 from .._params import model as _model
 from .._params.stored import Stored
 from .._params.weights import Weights
@@ -41,8 +42,25 @@ class Parts:
     forward: Forward
     backward: Backward
     foreign: Foreign | None
+    state: State | None
+    members: list[set[int]]
     fp8: Table | None
     hooks: list[RemovableHandle]
+
+    def sync(self, optimizer: Optimizer | None) -> None:
+        """Takes over what the script has changed in the optimizer and the weights."""
+        if _optimizer.members(optimizer) != self.members:
+            raise RuntimeError(_optimizer.FIXED_GROUPS)
+        updaters = _optimizer.updaters(optimizer, self.foreign is not None)
+        if self.foreign is None and any("Foreign" in updater for updater in updaters):
+            raise RuntimeError(
+                "amsgrad, maximize and differentiable can't be turned on after initialize, which "
+                "chose a kernel without them; set them in some group before that"
+            )
+        self.core.set_updaters(updaters)
+        if self.state is not None:
+            self.state.take_changes()
+        self.weights.sync_writes()
 
 
 def assemble(
@@ -67,6 +85,7 @@ def assemble(
     try:
         params = _model.parameters(model)
         Weights.check_unowned(params)
+        _model.check_disjoint(params)
         stored = None if path is None else Stored(model, path, warn=group.rank() == 0)
         if stored is None:
             _model.check_has_values(model)
@@ -95,10 +114,11 @@ def assemble(
         HostExecutor(world, core) if world.shared else TorchExecutor(world, core, device, settings)
     )
     weights = Weights(world, core, executor, params, device)
-    foreign = None
+    foreign = state = None
     if optimizer is not None:
         foreign = Foreign(optimizer, weights.index_of, executor) if is_foreign else None
         optimizer.state.clear()
+        state = State(world, core, weights, optimizer, foreign)
     weights.take_over(model, stored)
 
     fp8 = attach(fp8_layers, core, weights.index_of, settings["fp8"], device)
@@ -121,6 +141,8 @@ def assemble(
         forward,
         backward,
         foreign,
+        state,
+        _optimizer.members(optimizer),
         fp8,
         hooks,
     )

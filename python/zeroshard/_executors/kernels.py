@@ -30,8 +30,8 @@ class Batch:
             torch._foreach_add_(to, self.weights, alpha=self.weight_decay)
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32)) if tensors else []
+def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype=torch.float32)) if tensors else []
 
 
 def update(state: DeviceState, fields: dict[str, Any]) -> None:

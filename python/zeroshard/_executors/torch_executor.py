@@ -89,6 +89,10 @@ class TorchExecutor(Executor):
                 norms, self._own_norms = self._own_norms, []
                 norms += kernels.norms(state.pieces(params, "grad"))
                 return torch.stack(norms) if norms else None
+            case Request.Norms(params, order):
+                self._finish_reduces()
+                norms = kernels.norms(state.pieces(params, "grad"), order)
+                return torch.stack(norms) if norms else None
             case Request.LambMoments(batches):
                 return torch.cat([kernels.lamb_moments(state, batch) for batch in batches])
             case Request.Update(batches, foreign):
@@ -148,7 +152,8 @@ class TorchExecutor(Executor):
                 for place, fresh in places:
                     self._host.accumulate(place, place.in_shard(shard), fresh)
             return
-        for replaces, operation in [(True, torch._foreach_copy_), (False, torch._foreach_add_)]:
+        for replaces in (True, False):
+            operation: Any = torch._foreach_copy_ if replaces else torch._foreach_add_
             if chosen := [place for place, fresh in places if fresh == replaces]:
                 totals = self._state.pieces([place.index for place in chosen], "grad")
                 operation(totals, [place.in_shard(shard) for place in chosen])

@@ -60,7 +60,7 @@ class Wire:
         for place in bucket.params:
             if bucket.cut == "tensor":
                 flat = self._pieces(joined, place).reshape(-1).contiguous()
-                tensor = place.shaped(flat, flat.storage_offset())
+                tensor = place.shaped(flat, int(flat.storage_offset()))
             else:
                 tensor = place.shaped(joined, place.joined)
             tensors.append(tensor.clone() if tensor.storage_offset() * size % ALIGN else tensor)

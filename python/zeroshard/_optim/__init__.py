@@ -1,4 +1,4 @@
 """The optimizer and the schedule as a script sees them, and foreign optimizers.
 
-May import: ``_executors``.
+May import: ``_bridge``, ``_executors``, ``_params``, ``_ranks``.
 """

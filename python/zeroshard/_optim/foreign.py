@@ -22,9 +22,9 @@ class Foreign:
         self._outer, self._places, self._executor = optimizer, executor.layout.params, executor
         self.inner = _blank_copy(optimizer)
         self.pieces: dict[int, Tensor] = {}
-        # Each parameter's group, and any state that the constructor gave it.
+        # Each parameter's group, any state that the constructor gave it, and itself.
         self._origins = {
-            index_of[id(param)]: (number, optimizer.state.get(param, {}))
+            index_of[id(param)]: (number, optimizer.state.get(param, {}), param)
             for number, group in enumerate(optimizer.param_groups)
             for param in group["params"]
             if id(param) in index_of
@@ -36,12 +36,16 @@ class Foreign:
             place = self._places[index]
             shape = place.shape if place.stop - place.start == place.numel else [-1]
             piece = self._executor.master_and_grad(index)[0].view(shape).requires_grad_()
-            group, state = self._origins[index]
+            group, state, _ = self._origins[index]
             self.inner.param_groups[group]["params"].append(piece)
             if state:
                 self.inner.state[piece] = _state_for(piece, state)
             self.pieces[index] = piece
         return self.pieces[index]
+
+    def reset(self, index: int) -> None:
+        if index in self.pieces:
+            self.inner.state.pop(self.pieces[index], None)
 
     def forget(self) -> None:
         """Drops all state, before a checkpoint brings its own."""
@@ -57,14 +61,26 @@ class Foreign:
         owned = [i for i in params if self._places[i].stop > self._places[i].start]
         for index in owned:
             piece = self.piece(index)
+            vars(piece).update(_attributes(self._origins[index][2]))
             piece.grad = self._executor.master_and_grad(index)[1].mul_(grad_scale).view_as(piece)
         if owned:
-            self.inner.step()
+            _step(self.inner)
         for index in owned:
             self.pieces[index].grad = None
         # Some optimizers count steps or adapt rates in their groups.
         for inner, outer in zip(self.inner.param_groups, self._outer.param_groups, strict=True):
             outer.update(options(inner))
+
+
+def _step(optimizer: Optimizer) -> None:
+    """Without the step hooks, which are for the script's own optimizer."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def _attributes(param: Tensor) -> dict[str, Any]:
+    """What a script has noted on a parameter for its optimizer, such as a factor for the rate."""
+    return {key: value for key, value in vars(param).items() if key != "_zeroshard"}
 
 
 def _blank_copy(optimizer: Optimizer) -> Optimizer:
@@ -154,7 +170,7 @@ class _Trial:
                     for piece, grad in zip(pieces, grads, strict=True):
                         piece.grad = grad
                 for optimizer in optimizers:
-                    optimizer.step()
+                    _step(optimizer)
         return weights - start
 
     def _optimizer_for(self, pieces: list[Tensor]) -> Optimizer:
@@ -162,8 +178,12 @@ class _Trial:
         group: dict[str, Any] = copy.deepcopy(blank.param_groups[self._group]) | {"params": pieces}
         # A rate in warm-up, or a small one, would hide every difference.
         if group.get("lr") is not None:
-            group["lr"] = max(float(group["lr"]), 0.1)
+            rate, is_tensor = max(float(group["lr"]), 0.1), torch.is_tensor(group["lr"])
+            group["lr"] = torch.tensor(rate, dtype=torch.float32) if is_tensor else rate
         blank.param_groups = [group]
+        for param in self._optimizer.param_groups[self._group]["params"][:1]:
+            for piece in pieces:
+                vars(piece).update(_attributes(param))
         if state := next(iter(self._optimizer.state.values()), None):
             blank.state.update({piece: _state_for(piece, state) for piece in pieces})
         return blank

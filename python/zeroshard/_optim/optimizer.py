@@ -1,13 +1,16 @@
 """The optimizer that a script holds: its groups stay live, and its step is the engine's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map
 
 Group = dict[str, Any]
@@ -49,13 +52,13 @@ def _rule(optimizer: Optimizer, kind: type, group: Group) -> dict[str, Any] | No
     return None
 
 
-def updaters(optimizer: Optimizer | None) -> list[dict[str, Any]]:
+def updaters(optimizer: Optimizer | None, is_foreign: bool = False) -> list[dict[str, Any]]:
     """Each group's ``Updater``. If one group needs the optimizer's own code, that runs them all."""
     if optimizer is None:
         return []
     kind, groups = original_class(optimizer), optimizer.param_groups
     rules = [_rule(optimizer, kind, group) for group in groups]
-    if None in rules:
+    if is_foreign or None in rules:
         found = [{"Foreign": {"name": kind.__name__, "lr": group.get("lr")}} for group in groups]
     else:
         found = [
@@ -109,7 +112,9 @@ class EngineCalls(Protocol):
 
     @property
     def loss_scale(self) -> float: ...
-    def step(self) -> None: ...
+    @property
+    def _optimizer_state(self) -> Any: ...
+    def _step_optimizer(self) -> None: ...
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> Tensor: ...
     def zero_grad(self) -> None: ...
 
@@ -127,7 +132,7 @@ class Attached:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._engine.step()
+        self._engine._step_optimizer()
         return loss
 
     # PyTorch's schedulers look for their own wrapper, and warn if it is missing.
@@ -154,23 +159,50 @@ class Attached:
 
     cur_scale = loss_scale
 
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        self._engine._optimizer_state.open()
+        return vars(self)["state"]  # type: ignore[no-any-return]
+
+    @state.setter
+    def state(self, state: dict[Tensor, Any]) -> None:
+        self._engine._optimizer_state.open()
+        vars(self)["state"] = state
+
     def add_param_group(self, param_group: Group) -> None:
-        raise RuntimeError(
-            "groups can't be added after initialize; put the parameters into the optimizer from "
-            "the start, frozen, and unfreeze them later"
-        )
+        raise RuntimeError(FIXED_GROUPS)
 
     def state_dict(self) -> dict[str, Any]:
-        raise RuntimeError(_SHARDED_STATE)
+        """Whole copies of the moments. One rank may call it by itself."""
+        return self._engine._optimizer_state.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        raise RuntimeError(_SHARDED_STATE)
+        """Every rank must call it with the same values."""
+        self._engine._optimizer_state.load_state_dict(state_dict)
 
 
-_SHARDED_STATE = (
-    "the optimizer's state is sharded; use engine.save_checkpoint and engine.load_checkpoint, "
-    "or engine.local_state() for this rank's pieces"
+FIXED_GROUPS = (
+    "the optimizer's parameters can't be changed after initialize; put all of them into it from "
+    "the start, and freeze or unfreeze them later"
 )
+
+
+def members(optimizer: Optimizer | None) -> list[set[int]]:
+    return [set(map(id, group["params"])) for group in optimizer.param_groups] if optimizer else []
+
+
+def run_hooks(optimizer: Any, before: bool) -> None:
+    """The hooks that PyTorch runs around a step, in its order."""
+    if before:
+        hooks = chain(
+            _global_optimizer_pre_hooks.values(), optimizer._optimizer_step_pre_hooks.values()
+        )
+    else:
+        hooks = chain(
+            optimizer._optimizer_step_post_hooks.values(), _global_optimizer_post_hooks.values()
+        )
+    for hook in list(hooks):
+        hook(optimizer, (optimizer,), {})
 
 
 @cache
@@ -181,7 +213,9 @@ def _attached_class(original: type[Optimizer]) -> type:
 def check_fresh(optimizer: Optimizer) -> None:
     if isinstance(optimizer, Attached):
         raise ValueError("the optimizer already belongs to an engine; build a new one")
-    if any(state and float(state.get("step", 1)) > 0 for state in optimizer.state.values()):
+    if getattr(optimizer, "_is_spent", False) or any(
+        state and float(state.get("step", 1)) > 0 for state in optimizer.state.values()
+    ):
         raise ValueError(
             "the optimizer has already taken steps, and that state would be lost; pass a new "
             "optimizer, and resume with engine.load_checkpoint"
@@ -192,8 +226,11 @@ def attach(optimizer: Optimizer, engine: EngineCalls) -> None:
     vars(optimizer).pop("step", None)  # a scheduler's wrapper around the original method
     optimizer.__class__ = _attached_class(type(optimizer))  # type: ignore[arg-type]
     vars(optimizer).update(_engine=engine, _opt_called=True)
+    # Or `GradScaler` would leave the unscaling to a fused optimizer's own step.
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
-def detach(optimizer: Optimizer) -> None:
+def detach(optimizer: Optimizer, had_state: bool) -> None:
     optimizer.__class__ = original_class(optimizer)
+    vars(optimizer).update(state=defaultdict(dict), _is_spent=had_state)
     del vars(optimizer)["_engine"]

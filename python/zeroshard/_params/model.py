@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,6 +30,21 @@ def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
             continue
         raise ValueError(f"the parameter {name} {problem}")
     return found
+
+
+def check_disjoint(params: dict[str, nn.Parameter]) -> None:
+    """Each parameter gets memory of its own, which would untie two that share some."""
+    spans = [
+        (p.data_ptr(), p.nbytes if p.is_contiguous() else 1, name)
+        for name, p in params.items()
+        if new_handle(p) is None and not p.is_meta and p.numel()
+    ]
+    for (start, size, first), (other, _, second) in pairwise(sorted(spans)):
+        if other < start + size and (params[first].requires_grad or params[second].requires_grad):
+            raise ValueError(
+                f"the parameters {first} and {second} share memory; tie them by assigning the "
+                "parameter itself, as in a.weight = b.weight, or clone one"
+            )
 
 
 def check_has_values(model: nn.Module) -> None:
@@ -57,6 +74,7 @@ def describe(
         # Statistics stay fp32, and PyTorch needs the scale and shift to match them.
         if isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats:
             in_fp32 |= {id(p) for p in module.parameters()}
+        in_fp32 |= _marked_fp32(module, precision)
         # Scripted code reads its weights without passing through Python.
         if isinstance(module, torch.jit.ScriptModule):
             whole |= {id(p) for p in module.parameters()}
@@ -73,6 +91,14 @@ def describe(
         flags = (frozen, id(param) in whole, id(param) in in_fp8)
         specs.append((name, list(param.shape), DTYPE_NAMES[dtype], group, *flags))
     return specs
+
+
+def _marked_fp32(module: nn.Module, precision: str) -> set[int]:
+    """The parameters that a model of transformers lists as needing fp32."""
+    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (precision == "fp16")
+    marks = [f"*.{mark}.*" for name in lists for mark in getattr(module, name, None) or ()]
+    named = module.named_parameters() if marks else ()
+    return {id(p) for name, p in named if any(fnmatchcase(f".{name}.", mark) for mark in marks)}
 
 
 def headroom(params: Iterable[nn.Parameter], device: torch.device) -> tuple[int | None, int]:

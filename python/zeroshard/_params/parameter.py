@@ -105,8 +105,7 @@ class ShardedParameter(nn.Parameter):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        is_property = name in ("__get__", "__set__", "__delete__")
-        if name in _METADATA or (is_property and func.__self__.__name__ not in _VALUES):  # type: ignore[attr-defined]
+        if is_metadata(func):
             with no_override():
                 return func(*args, **kwargs)
         if name in ("is_contiguous", "stride"):
@@ -118,7 +117,7 @@ class ShardedParameter(nn.Parameter):
             return None if args[1] is args[0] else args[0]._zeroshard.assign(args[1])
         if name in _RESHAPING and isinstance(args[0], ShardedParameter):
             args[0]._zeroshard.refuse(f"{name} would change its shape or storage")
-        if is_property and _is_data(func):
+        if name == "__get__" and _is_data(func):
             func = torch.detach
         if func is nn.functional.embedding:
             func = embedding
@@ -149,6 +148,13 @@ def sharded_class(original: type[nn.Parameter]) -> type[ShardedParameter]:
     if original is nn.Parameter:
         return ShardedParameter
     return type(original.__name__, (ShardedParameter, original), {})
+
+
+def is_metadata(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return func.__self__.__name__ not in _VALUES
+    return name in _METADATA
 
 
 def _is_data(getter: Any) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import _core
 from .._bridge.log import logger
 from .._executors.base import Executor
+from .._params.gradients import Gradients
 from .._params.parameter import no_override
 from .._params.sharded import in_backward
 from .._params.weights import Weights
@@ -23,6 +24,8 @@ class Backward:
     # The factor on the loss of the backward that `run` has started, which may pass through several
     # engines.
     _loss_factor: ClassVar[float] = 1.0
+    # Its weight, and whether its loss is divided by the accumulation.
+    _weight: ClassVar[tuple[float | None, bool] | None] = None
 
     def __init__(
         self,
@@ -37,11 +40,14 @@ class Backward:
         self._world, self._core, self._executor = world, core, executor
         self._weights, self._sharded = weights, weights.sharded
         self._sharded.on_backward = self.notice
+        self.gradients = Gradients(world, core, weights.names, weights.params)
         self.context, self._scales_loss = context, scales_loss
         # Whether a plain `loss.backward()` would lose something by running outside the engine.
         self.must_run_it = scales_loss or context is not None
         # Whether the caller of a plain `loss.backward()` has divided by the accumulation.
         self.plain_is_divided = False
+        # Those that gave gradients since the last step, and whether the one under way counts.
+        self.plain_passes, self._is_uncounted = 0, False
         self._noticed = -1  # the last run of autograd that the schedule has heard of
         # The end of a pass that `notice` began. It dies with a run of autograd that has failed.
         self._ending: weakref.ref[Callable[[], None]] | None = None
@@ -57,11 +63,20 @@ class Backward:
             if (backward := engine_side()) is not None:
                 backward._arrive(index, param)
 
+        def expect(hooks: dict[int, Any], own: int, _: Tensor) -> None:
+            """Autograd must find ``grad`` empty, and the script's hooks must see it before ours."""
+            if (backward := engine_side()) is not None and backward.gradients.are_shown:
+                backward.notice()
+            if len(hooks) > 1 and own in hooks:
+                hooks[own] = hooks.pop(own)
+
         handles = []
         for index, param in enumerate(self._weights.params):
             was_trained = param.requires_grad
             param.requires_grad_(True)
-            handles.append(param.register_post_accumulate_grad_hook(partial(arrive, index)))
+            ours = param.register_post_accumulate_grad_hook(partial(arrive, index))
+            hooks = param._post_accumulate_grad_hooks
+            handles += [ours, param.register_hook(partial(expect, hooks, ours.id))]
             param.requires_grad_(was_trained)
         return handles
 
@@ -70,7 +85,7 @@ class Backward:
         scale = self._core.progress()[2]
         self._begin(weight, divided, scale)
         self.note_loss(loss, weight, divided)
-        Backward._loss_factor = scale
+        Backward._loss_factor, Backward._weight = scale, (weight, divided)
         try:
             if loss.requires_grad:
                 with self._world.timed("backward"), (self.context or nullcontext)():
@@ -83,11 +98,12 @@ class Backward:
             self.abandon()
             raise
         finally:
-            Backward._loss_factor = 1.0
+            Backward._loss_factor, Backward._weight = 1.0, None
         self._end()
 
     def run_plain(self, loss: Tensor, **options: Any) -> None:
         self.run(loss, None, self.plain_is_divided, **options)
+        self.plain_passes += 1
 
     def notice(self, *_: object) -> None:
         """Called from inside autograd. Starts a pass that ``run`` has not, and arranges its end."""
@@ -97,13 +113,17 @@ class Backward:
         self._sharded.before_release()
         if self._ending is not None and self._ending() is None:
             self.abandon()
-        if self._world.run(self._core.notice_backward(self.plain_is_divided, self._loss_factor)):
+        self.gradients.hide()
+        weight, divided = self._weight or (None, self.plain_is_divided)
+        if self._world.run(self._core.notice_backward(weight, divided, self._loss_factor)):
+            self._is_uncounted = self._weight is None
             self._ending = weakref.ref(end := partial(self._end))
             torch.autograd.Variable._execution_engine.queue_callback(end)
 
     def _begin(self, weight: float | None, divided: bool, scale: float) -> None:
         self._ending = None
         self._sharded.before_release()
+        self.gradients.hide()
         self._world.run(self._core.begin_backward(weight, divided, scale))
 
     def _arrive(self, index: int, param: nn.Parameter) -> None:
@@ -112,6 +132,8 @@ class Backward:
         if gradient is None:
             return
         self.notice()
+        self.plain_passes += self._is_uncounted and self._ending is not None
+        self._is_uncounted = False
         if (
             self._scales_loss
             and in_backward()
@@ -129,6 +151,7 @@ class Backward:
         self._ending = None
         self._sharded.before_release()
         self._world.run(self._core.end_backward())
+        self.gradients.show()
 
     def abandon(self) -> None:
         """Forgets a pass that an exception has cut short, if there is one."""
@@ -137,6 +160,7 @@ class Backward:
 
     def take_assigned(self) -> None:
         """Adds the gradients that the user has assigned to ``param.grad``, as one pass."""
+        self.gradients.hide()
         with no_override():
             assigned = [(i, p) for i, p in enumerate(self._weights.params) if p.grad is not None]
         if assigned:
@@ -144,6 +168,7 @@ class Backward:
             for index, param in reversed(assigned):
                 self._arrive(index, param)
             self._end()
+            self.gradients.hide()
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:

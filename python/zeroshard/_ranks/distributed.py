@@ -110,7 +110,7 @@ def private_group(
     options, label = timeout, types.GLOO
     if kind is not dist.ProcessGroupGloo:
         options, label = kind.Options(), types.CUSTOM
-        options._timeout = timeout  # type: ignore[attr-defined]
+        options._timeout = timeout
     group = dist.ProcessGroup(store, like.rank(), like.size())
     group._set_default_backend(label)
     group._register_backend(device, label, kind(store, like.rank(), like.size(), options))

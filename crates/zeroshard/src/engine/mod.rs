@@ -1,14 +1,17 @@
 //! One sharded model on one rank: the calls that a front end makes.
 //!
-//! `pass` has forward and backward, `step` the update, and `state` reading and writing weights. A
-//! call that may need the front end is an `async fn`; `executor/mailbox.rs` says how it is driven.
+//! `pass` has forward and backward, `step` the update, and `state` and `gradients` reads and
+//! writes from outside. A call that may need the front end is an `async fn`; `executor/mailbox.rs` says how
+//! it is driven.
 //!
 //! May import: `checkpoint`, `config`, `executor`, `layout`, `memory`, `monitor`, `numerics`, `ranks`,
 //! `schedule`, `store`.
 
 mod checkpoint;
 mod fp8;
+mod gradients;
 mod memory;
+mod moments;
 mod pass;
 mod skips;
 mod start;

@@ -17,10 +17,14 @@ impl Engine {
     /// arrival, and those that are used up are removed.
     pub async fn handle_with(&self, event: Event, gradients: &mut Vec<Gradient<'_>>) -> Result<()> {
         gradients.iter().try_for_each(|gradient| self.check(gradient))?;
+        let is_edited = || self.passes(|passes| !passes.window.edits.is_empty());
+        if matches!(event, Event::BeginBackward { .. }) && is_edited() {
+            self.exchange_edits().await?;
+        }
         self.drive(&mut self.driver(), event, gradients).await
     }
 
-    async fn drive(
+    pub(super) async fn drive(
         &self,
         driver: &mut Driver,
         event: Event,

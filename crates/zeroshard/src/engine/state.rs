@@ -6,6 +6,7 @@ use zeroshard_kernels::Floats;
 
 use super::Engine;
 use crate::error::{Error, Result};
+use crate::schedule::{Edit, Passes};
 use crate::store::{GRAD, MASTER, Region, WEIGHT};
 
 /// The elements that a broadcast moves at a time.
@@ -97,8 +98,10 @@ impl Engine {
     pub async fn local_state(&self, param: usize) -> Result<BTreeMap<&'static str, Vec<f32>>> {
         let (len, mut state) =
             (self.layout.piece(param, self.world.rank()).padded_len, BTreeMap::new());
-        let (has_grad, given) =
-            self.passes(|passes| (passes.ledger.has(param), passes.window.share.given));
+        let (has_grad, given, edit) = self.passes(|Passes { ledger, window, .. }| {
+            let edit = window.edits.get(&param).copied().unwrap_or(Edit::Scale(1.0));
+            (ledger.has(param) && edit != Edit::Clear, window.share.given, edit)
+        });
         let moments = self.trained_by(param).map_or(&[][..], |updater| updater.moments());
         let names =
             [MASTER].into_iter().chain(has_grad.then_some(GRAD)).chain(moments.iter().copied());
@@ -109,7 +112,9 @@ impl Engine {
         }
         let batches = given.map_or(self.batch.accumulation * self.world.size(), |_| 1);
         let divisor = (self.loss_scale() * batches as f64) as f32;
-        state.get_mut(GRAD).into_iter().flatten().for_each(|value| *value /= divisor);
+        for value in state.get_mut(GRAD).into_iter().flatten() {
+            *value = edit.apply(f64::from(*value / divisor)) as f32;
+        }
         Ok(state)
     }
 

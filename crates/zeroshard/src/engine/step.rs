@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::executor::Fault;
 use crate::monitor::{Activity, StepReport};
 use crate::numerics::Updater;
-use crate::schedule::{Event, JOIN, STEP, Share};
+use crate::schedule::{Edits, Event, JOIN, STEP, Share};
 use crate::sync::lock;
 
 const UPDATE: &str = "the update";
@@ -34,6 +34,7 @@ struct Intent {
     /// Whether it is ready to end the window.
     ends: bool,
     amaxes: Vec<f32>,
+    edits: Edits,
 }
 
 /// What a rank finds when it looks at its gradients.
@@ -67,10 +68,16 @@ impl Engine {
 
     /// The part of [`step`](Self::step) before the update.
     pub async fn begin_step(&mut self, joined: bool) -> Result<Option<Update>> {
-        let Some(intents) = self.meet_for_step(joined).await? else {
+        let Some(mut intents) = self.meet_for_step(joined).await? else {
             self.passes(|passes| passes.window.next_micro_step());
             return Ok(None);
         };
+        let edits = intents.iter_mut().enumerate().filter_map(|(rank, intent)| {
+            let edits = std::mem::take(&mut intent.edits);
+            // A rank that has joined no longer runs the script, and takes the others' edits.
+            (!intent.share.joined || !edits.is_empty()).then_some((rank, edits))
+        });
+        let edits = self.common_edits(edits);
         let (shares, updaters): (Vec<Share>, Vec<Vec<Updater>>) =
             intents.into_iter().map(|intent| (intent.share, intent.updaters)).unzip();
         let window = self.passes(|passes| passes.window.reset());
@@ -79,7 +86,9 @@ impl Engine {
         }
 
         self.world.clock().switch(Activity::Update);
+        let scale = self.fold_edits(edits.as_ref().unwrap_or(&Edits::new())).await?;
         let (params, findings) = self.measure(window.loss).await?;
+        edits?;
         let updaters = common_updaters(&shares, updaters)?;
         let loss_scale = self.loss_scale();
         let weight = window.divisor(&shares)?;
@@ -87,7 +96,8 @@ impl Engine {
         let loss = losses.reduce(|a, b| a + b).map(|sum| sum / weight);
         let divisor = weight * loss_scale;
         let squares: Squares = findings.iter().map(|finding| finding.squares).sum();
-        let grad_norm = if params.is_empty() { 0.0 } else { squares.norm() / divisor };
+        let grad_norm =
+            if params.is_empty() { 0.0 } else { scale.abs() * squares.norm() / divisor };
         let clip = self.settings().clip.map_or(1.0, |most| ((grad_norm + 1e-6) / most).max(1.0));
 
         self.progress.steps += 1;
@@ -97,7 +107,7 @@ impl Engine {
         let lr = updaters.first().and_then(Updater::lr).unwrap_or(0.0);
         let report =
             StepReport { step: self.progress.steps, loss, lr, grad_norm, loss_scale, skipped };
-        Ok(Some(Update { report, params, grad_scale: (divisor * clip).recip() as f32, updaters }))
+        Ok(Some(Update { report, params, grad_scale: (scale / (divisor * clip)) as f32, updaters }))
     }
 
     /// Returns every rank's intent, or `None` if the window goes on. Inside a window the ranks meet
@@ -118,6 +128,7 @@ impl Engine {
                 updaters: self.updaters(),
                 ends,
                 amaxes,
+                edits: self.passes(|passes| passes.window.edits.clone()),
             };
             let mut all = self.together(if joined { JOIN } else { STEP }).share(&own).await?;
             lock(&self.fp8).advance(

@@ -13,19 +13,8 @@ impl Engine {
     /// Takes this rank's piece from `whole`, the weight as the model now has it. An element that
     /// wasn't written keeps its master's low bits. Returns whether any element was.
     pub async fn adopt(&self, param: usize, whole: Floats<'_>) -> Result<bool> {
-        let seen = whole.slice(self.own_range(param));
         let mut masters = self.read_piece(param, MASTER).await?;
-        let (mut before, mut after) = (vec![0.0f32; masters.len()], vec![0.0f32; masters.len()]);
-        let rounded = &mut bytemuck::cast_slice_mut(&mut after)[..seen.bytes().len()];
-        Cpu::best().cast(masters.as_slice().into(), FloatsMut::new(seen.dtype(), rounded));
-        Cpu::best().cast(Floats::new(seen.dtype(), rounded), before.as_mut_slice().into());
-        Cpu::best().cast(seen, after.as_mut_slice().into());
-        let mut changed = false;
-        for ((master, before), after) in masters.iter_mut().zip(before).zip(after) {
-            if before.to_bits() != after.to_bits() {
-                (*master, changed) = (after, true);
-            }
-        }
+        let changed = take_changes(&mut masters, whole.slice(self.own_range(param)));
         if changed {
             self.write_piece(param, MASTER, masters.as_slice().into()).await?;
         }
@@ -55,4 +44,20 @@ impl Engine {
         self.publish(CALL, &writes.iter().map(|&(param, _)| param).collect::<Vec<_>>()).await?;
         Ok(self.together(CALL).share(&changed).await?.contains(&true))
     }
+}
+
+/// Overwrites those of `values` that don't round to their element of `seen`. Returns whether any.
+pub(super) fn take_changes(values: &mut [f32], seen: Floats<'_>) -> bool {
+    let (mut before, mut after) = (vec![0.0f32; values.len()], vec![0.0f32; values.len()]);
+    let rounded = &mut bytemuck::cast_slice_mut(&mut after)[..seen.bytes().len()];
+    Cpu::best().cast((&*values).into(), FloatsMut::new(seen.dtype(), rounded));
+    Cpu::best().cast(Floats::new(seen.dtype(), rounded), before.as_mut_slice().into());
+    Cpu::best().cast(seen, after.as_mut_slice().into());
+    let mut changed = false;
+    for ((value, before), after) in values.iter_mut().zip(before).zip(after) {
+        if before.to_bits() != after.to_bits() {
+            (*value, changed) = (after, true);
+        }
+    }
+    changed
 }

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use zeroshard_comm::{Result, Transport};
-use zeroshard_kernels::{Floats, Squares, Step};
+use zeroshard_kernels::{Floats, MOMENTS, Squares, Step};
 
 use self::host::Host;
 pub use self::host::Lease;
@@ -21,7 +21,8 @@ pub use self::mailbox::{Answer, Mailbox};
 pub use self::request::{Batch, Request};
 use crate::layout::Layout;
 use crate::numerics::fp8::Scales;
-use crate::schedule::{Gather, Hold, Reduction};
+use crate::numerics::norm;
+use crate::schedule::{Gather, Hold, Query, Reduction};
 use crate::store::{GRAD, Store};
 use crate::sync::lock;
 
@@ -192,6 +193,45 @@ impl Executor {
             None => norms[sent.len()..].iter().map(|&norm| Squares::of_norm(norm)).sum(),
         };
         Ok((squares, faults.map(|(&param, _)| Fault { param, rank }).min()))
+    }
+
+    /// This rank's answer to `query`, when `params` have gradients. Of ranks that have the same piece,
+    /// one answers for it.
+    pub async fn answer(&mut self, query: Query, params: &[usize]) -> Result<Vec<f32>> {
+        let (layout, rank) = (Arc::clone(&self.layout), self.rank);
+        let counts = |param: usize| {
+            layout.counts(param, rank) && !layout.piece(param, rank).range.is_empty()
+        };
+        let order = match query {
+            Query::Whole(param) if counts(param) => return self.read(param, GRAD).await,
+            Query::Moment(param, nth) if counts(param) => {
+                return self.read(param, MOMENTS[nth]).await;
+            }
+            Query::Whole(_) | Query::Moment(..) => return Ok(Vec::new()),
+            Query::Norms(order) => order,
+        };
+        let own: Vec<_> = params.iter().copied().filter(|&param| counts(param)).collect();
+        let mut norms = self.grad_norms(own, order).await?.into_iter();
+        let next = |&param: &usize| counts(param).then(|| norms.next()).flatten().unwrap_or(0.0);
+        Ok(params.iter().map(next).collect())
+    }
+
+    async fn grad_norms(&mut self, params: Vec<usize>, order: f32) -> Result<Vec<f32>> {
+        if self.store.is_some() && self.host.is_none() {
+            self.ask(Request::FinishReduces, 0).await?;
+        }
+        let len = params.len();
+        let Some(store) = &mut self.store else {
+            return self.ask(Request::Norms { params, order }, len).await;
+        };
+        let of_piece = |param| {
+            Ok(if order == 2.0 {
+                store.grad_squares(&[param])?.norm()
+            } else {
+                norm(store.read(param, GRAD)?, order)
+            } as f32)
+        };
+        params.into_iter().map(of_piece).collect()
     }
 
     /// Advances Lamb's moments. Returns the squares of each piece and of its coming update.

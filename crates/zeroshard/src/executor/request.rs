@@ -38,6 +38,8 @@ pub enum Request {
     /// Finish the sums. Answer with the norm of each `own` gradient of a reduce since the last time,
     /// and then of this rank's piece of the summed gradient of each of `params`.
     Measure { params: Vec<usize> },
+    /// Finish the sums. Answer with the norm of this rank's piece of the gradient of each of `params`.
+    Norms { params: Vec<usize>, order: f32 },
     /// Advance Lamb's moments. Answer with the norms of each piece and of its coming update.
     LambMoments { batches: Vec<Batch> },
     /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype.

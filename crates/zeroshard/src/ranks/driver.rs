@@ -10,7 +10,7 @@ use zeroshard_comm::Exchange;
 use crate::error::{Error, Result};
 use crate::executor::{Executor, Gradient, Mailbox, Request, SharedTransport};
 use crate::monitor::{Activity, Clock};
-use crate::schedule::{Command, Passes, Schedule};
+use crate::schedule::{Answering, Command, Passes, QUERY, Query, Schedule, Standing};
 use crate::sync::lock;
 
 /// The most bytes that a rank gives the front end for one all-gather.
@@ -81,14 +81,26 @@ impl Driver {
         self.run(commands, &mut Vec::new()).await?.iter().map(|value| decode(value)).collect()
     }
 
-    /// Carries out `commands`, and those that their rounds lead to. Returns the payloads of a meeting.
-    /// `gradients` loses those that are used up.
+    /// Every rank's answer to a `query` about an engine.
+    pub async fn query(
+        &mut self,
+        engine: usize,
+        query: Query,
+    ) -> Result<Vec<(Standing, Vec<f32>)>> {
+        QUERY.clone_into(&mut self.call);
+        let commands = self.schedule.query(engine, query);
+        self.run(commands, &mut Vec::new()).await?.iter().map(|answer| decode(answer)).collect()
+    }
+
+    /// Carries out `commands`, and those that their rounds lead to. Returns the payloads of a meeting,
+    /// or the answers to this rank's query. `gradients` loses those that are used up.
     pub async fn run(
         &mut self,
         commands: Vec<Command>,
         gradients: &mut Vec<Gradient<'_>>,
     ) -> Result<Vec<Vec<u8>>> {
         let (mut commands, clock) = (commands.into_iter(), self.clock.clone());
+        let mut payloads = Vec::new();
         while let Some(command) = commands.next() {
             if matches!(command, Command::Gather(..) | Command::Reduce(..)) {
                 self.check()?;
@@ -121,11 +133,21 @@ impl Driver {
                     commands = self.schedule.round(messages.collect::<Result<_>>()?)?.into_iter();
                     continue;
                 }
+                Command::Answer(engine, Answering { query, asked, standing }) => {
+                    let params = self.schedule.engine(engine).ledger.params();
+                    let own = self.executor(engine).answer(query, &params).await;
+                    let own = encode(&(standing, self.guard(own)?));
+                    let answers = self.exchange(&own).await?;
+                    if asked {
+                        payloads = answers;
+                    }
+                    continue;
+                }
                 Command::Met(payloads) => return Ok(payloads),
             };
             self.guard(outcome)?;
         }
-        Ok(Vec::new())
+        Ok(payloads)
     }
 
     /// Gives every rank's `message` to every rank, without agreeing first. The ranks must have met.

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use zeroshard_comm::name_ranks;
 
+use super::queries::Query;
 use super::window::Pass;
 
 /// What one rank is waiting for.
@@ -26,6 +27,7 @@ pub(super) enum Call {
     LeaveForward,
     Reduce(Offer),
     LeaveBackward(Pass),
+    Query(Query),
     /// A call that needs every rank. Each gets the payloads of all.
     Meet {
         name: String,
@@ -43,10 +45,13 @@ pub(super) struct Offer {
     pub factor: f32,
     /// Whether they are fp32 sums that the rank held back, and not one pass's gradients.
     pub held: bool,
+    /// Whether it comes between passes, and so belongs to those before.
+    pub flush: bool,
 }
 
 /// The name of the call by which a rank that is out of batches takes part in the others' steps.
 pub(crate) const JOIN: &str = "join";
+pub(crate) const QUERY: &str = "a read of gradients or of the optimizer's state";
 pub(crate) const STEP: &str = "step";
 
 impl Call {
@@ -56,14 +61,17 @@ impl Call {
             Call::Gather(_) => "a gather of weights",
             Call::LeaveForward => "forward",
             Call::Reduce(_) | Call::LeaveBackward(_) => "backward",
+            Call::Query(_) => QUERY,
             Call::Meet { name, .. } => name,
         }
     }
 }
 
-/// Picks the first of: a gather; leaving forward; a reduce (earliest pass, then last unit); leaving
-/// backward; a call of all ranks. Taking the last unit first makes ranks that skip layers wait for
-/// the others, which keeps every sum in (pass, rank) order.
+/// A query must see the gradients of the passes before it and no others, so only a flush of held
+/// sums goes before it. Without one, it picks the first of: a gather; leaving forward; a reduce
+/// (earliest pass, then last unit); leaving backward; a call of all ranks. Taking the last unit
+/// first makes ranks that skip layers wait for the others, which keeps every sum in (pass, rank)
+/// order.
 ///
 /// Returns the ranks to serve: at least one, with calls of one kind. The error says who called what,
 /// when the wants can't be reconciled. `gone` has a rank for each engine that some have dropped.
@@ -82,6 +90,12 @@ pub(super) fn agree(wants: &[Want], gone: &BTreeMap<usize, usize>) -> Result<Vec
         Call::Reduce(offer) => Some((want.engine, offer.pass, Reverse(offer.unit))),
         _ => None,
     };
+    let queries = ranks(&|want| matches!(want.call, Call::Query(_)));
+    if !queries.is_empty() {
+        let flushes = |want: &Want| matches!(&want.call, Call::Reduce(offer) if offer.flush);
+        let first = wants.iter().filter(|want| flushes(want)).filter_map(order).min();
+        return Ok(first.map_or(queries, |_| ranks(&|want| flushes(want) && order(want) == first)));
+    }
     let first = wants.iter().filter_map(order).min();
     // A rank that is done with an earlier pass than every reduce goes on, or it would fall behind.
     let is_behind = |want: &Want, done: Pass| {

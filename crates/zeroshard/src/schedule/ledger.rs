@@ -95,9 +95,19 @@ impl Ledger {
         self.present[param]
     }
 
+    /// The parameters that have a gradient.
+    pub fn params(&self) -> Vec<usize> {
+        (0..self.last.len()).filter(|&param| self.has(param)).collect()
+    }
+
+    /// Forgets the gradient of `param`. All ranks must have met.
+    pub fn clear(&mut self, param: usize) {
+        (self.last[param], self.present[param]) = (None, false);
+    }
+
     /// Ends the window, and returns the parameters that have a gradient.
     pub fn close(&mut self) -> Vec<usize> {
-        let present = (0..self.last.len()).filter(|&param| self.has(param)).collect();
+        let present = self.params();
         *self = Self::new(self.last.len());
         present
     }

@@ -9,6 +9,7 @@ mod agreement;
 mod arrivals;
 mod ledger;
 mod passes;
+mod queries;
 mod residency;
 mod script;
 mod scripts;
@@ -21,9 +22,11 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use self::agreement::{Call, Offer, Want, agree};
-pub(crate) use self::agreement::{JOIN, STEP};
+pub(crate) use self::agreement::{JOIN, QUERY, STEP};
 pub(crate) use self::ledger::{Reduction, Sender, Summand};
 pub(crate) use self::passes::{Passes, Phase, Policy};
+pub use self::queries::Edit;
+pub(crate) use self::queries::{Answering, Edits, Query, Standing};
 use self::script::Need;
 use self::scripts::{Note, PassId, Scripts};
 pub(crate) use self::window::Share;
@@ -67,7 +70,7 @@ pub enum Event {
     Gradient(usize),
     /// These parameters' gradients are complete.
     Gradients(Vec<usize>),
-    /// The accumulation window ends, so all that the rank has held back is due.
+    /// The accumulation window ends, or is read, so all that the rank has held back is due.
     EndWindow,
 }
 
@@ -86,6 +89,8 @@ pub(crate) enum Command {
     Reduce(usize, Reduction),
     /// Drop this parameter's gradient.
     Discard(usize, usize),
+    /// Give every rank this one's answer to a query, and take theirs.
+    Answer(usize, Answering),
     /// Give this message to every rank, and theirs to [`Schedule::round`].
     Exchange(Message),
     /// Every rank has made the call, with these payloads.
@@ -180,6 +185,13 @@ impl Schedule {
         self.start()
     }
 
+    /// This rank asks about an engine's state. It ends in a [`Command::Answer`] that it has asked.
+    pub fn query(&mut self, engine: usize, query: Query) -> Vec<Command> {
+        let want = Want { engine: Some(engine), call: Call::Query(query) };
+        self.todo = [Todo::Want(want, None)].into();
+        self.start()
+    }
+
     fn start(&mut self) -> Vec<Command> {
         self.waiting = None;
         self.advance()
@@ -249,6 +261,14 @@ impl Schedule {
                 (Some(engine), &Call::Gather(number)) => {
                     *gathers.entry((engine, number)).or_default() |= rank == self.rank;
                 }
+                (Some(engine), &Call::Query(query)) if !wants[..rank].contains(&wants[rank]) => {
+                    let own = &wants[self.rank];
+                    let joined = own.engine == Some(engine) && own.call.name() == JOIN;
+                    let (asked, standing) =
+                        (*own == wants[rank], self.engine(engine).standing(joined));
+                    self.commands
+                        .push(Command::Answer(engine, Answering { query, asked, standing }));
+                }
                 (_, Call::Reduce(offer)) => offers.push((rank, offer)),
                 (_, Call::Meet { payload, .. }) => payloads.push(payload.clone()),
                 _ => {}
@@ -288,6 +308,7 @@ impl Schedule {
                         params: cursor.entries[index].params.clone(),
                         factor: if held { 1.0 } else { factor },
                         held,
+                        flush: false,
                     });
                     let offers: Vec<_> = offers.collect();
                     self.reduce(engine, &Vec::from_iter(offers.iter().enumerate()), own);

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::agreement::{Call, Offer, Want};
 use super::arrivals::Arrivals;
 use super::ledger::Ledger;
+use super::queries::{Edit, Standing};
 use super::residency::Residency;
 use super::scripts::PassId;
-use super::window::{Weight, Window};
+use super::window::{Share, Weight, Window};
 use super::{Command, Event, Hold, Todo};
 use crate::error::Result;
 use crate::layout::Layout;
@@ -89,6 +90,24 @@ impl Passes {
 
     pub fn phase(&self) -> Phase {
         self.phase
+    }
+
+    /// The parameters whose gradient the ranks have summed or this one holds, unless it was cleared.
+    pub fn with_gradients(&self) -> Vec<usize> {
+        let is_cleared = |param| self.window.edits.get(&param) == Some(&Edit::Clear);
+        let has =
+            |&param: &usize| (self.ledger.has(param) || self.held[param]) && !is_cleared(param);
+        (0..self.held.len()).filter(has).collect()
+    }
+
+    pub fn standing(&self, joined: bool) -> Standing {
+        let Window { share, accumulation, forced_boundary, .. } = self.window;
+        // In a backward, the sums that it is about to offer are no longer marked as held.
+        let may_hold = self.policy.holds && (accumulation > 1 || forced_boundary.is_some());
+        let is_ahead = matches!(self.phase, Phase::Backward { .. });
+        let partial =
+            self.held.contains(&true) || (is_ahead && (may_hold || share.given.is_some()));
+        Standing { share: Share { joined, ..share }, partial }
     }
 
     /// Forgets the window's gradients. All ranks must have met.
@@ -227,7 +246,8 @@ impl Passes {
         params.sort_unstable();
         params.iter().for_each(|&param| self.held[param] = false);
         if let Some(unit) = params.first().map(|&param| self.layout.places[param].unit) {
-            self.want(Call::Reduce(Offer { pass: self.window.pass, unit, params, factor, held }));
+            let (pass, flush) = (self.window.pass, held && self.phase == Phase::Idle);
+            self.want(Call::Reduce(Offer { pass, unit, params, factor, held, flush }));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::queries::{Edit, Edits};
 use crate::error::{Error, Result};
 
 /// One backward pass of a window. Gradients are summed in this order, and then by rank.
@@ -53,6 +54,7 @@ pub(crate) struct Window {
     pub has_passes: bool,
     /// The weighted sum of the losses that the front end has seen.
     pub loss: Option<f64>,
+    pub edits: Edits,
 }
 
 impl Window {
@@ -106,6 +108,10 @@ impl Window {
         if factor != 0.0 {
             *self.loss.get_or_insert(0.0) += factor * loss;
         }
+    }
+
+    pub fn edit(&mut self, param: usize, edit: Edit) {
+        self.edits.entry(param).and_modify(|before| *before = before.then(edit)).or_insert(edit);
     }
 
     pub fn next_micro_step(&mut self) {

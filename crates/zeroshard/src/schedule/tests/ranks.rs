@@ -152,7 +152,7 @@ impl Rank {
                 self.issued.push(((engine, None, sums.collect()), terms.collect()));
             }
             Command::Discard(..) => panic!("a gradient was dropped"),
-            Command::Exchange(_) | Command::Met(_) => {}
+            Command::Answer(..) | Command::Exchange(_) | Command::Met(_) => {}
         }
     }
 }

@@ -1,0 +1,180 @@
+"""A tensor of full shape that stands for values which are spread over the ranks.
+
+Norms and scaling by a number run on the shards. Any other operation gets a gathered copy, and what
+it writes to that goes back to the owners.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .copies import Copies, NeedsElements
+from .parameter import is_metadata, no_override
+
+
+class Live:
+    """Which values a tensor and its aliases stand for."""
+
+    def __init__(self, source: Copies[Any], key: Any) -> None:
+        # The garbage collector can't see into `param.grad`, so that must not keep the engine.
+        self._source, self.key = weakref.ref(source), key
+        self._expired: str | None = None
+
+    def expire(self, message: str) -> None:
+        self._expired = message
+
+    @property
+    def source(self) -> Copies[Any]:
+        if self._expired or (source := self._source()) is None:
+            raise RuntimeError(
+                self._expired or "this tensor's engine is gone; clone it before that"
+            )
+        return source
+
+
+class LiveTensor(Tensor):
+    live: Live
+
+    def __new__(cls, live: Live, like: Tensor) -> LiveTensor:
+        tensor = Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device
+        )
+        tensor.live = live
+        return tensor
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if is_metadata(func) or name in ("is_contiguous", "stride"):
+            with no_override():
+                return func(*args, **kwargs)
+        if name in ("__get__", "__set__") and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
+            name, func = ("detach", Tensor.detach) if name == "__get__" else ("", _assign)
+        if name in _ON_SHARDS and args:
+            try:
+                return _ON_SHARDS[name](name, *args, **kwargs)
+            except NeedsElements:
+                pass
+        return _call_whole(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _call_whole(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.clone())
+
+
+# So that PyTorch clips a list of them with one call.
+_foreach_supported_types.append(LiveTensor)  # type: ignore[arg-type]
+
+
+def _call_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LiveTensor)]
+    if not found:
+        raise RuntimeError(
+            f"{func} got a sharded tensor inside a container that zeroshard can't look into; "
+            "pass a plain list or tuple"
+        )
+    sources = {tensor.live.source: None for tensor in found}
+    for source in sources:
+        source.take_writes()
+    wholes = {t.live: t.live.source.whole(t.live.key) for t in found}
+    args, kwargs = tree_map_only(LiveTensor, lambda t: wholes[t.live], (args, kwargs))
+    # In-place operations and conversions that change nothing return their operand.
+    operands = {id(wholes[tensor.live]): tensor for tensor in found}
+    result = func(*args, **kwargs)
+    if type(result) in (list, tuple):
+        result = type(result)(operands.get(id(item), item) for item in result)
+    result = operands.get(id(result), result)
+    for source in sources:
+        source.take_writes()
+    return result
+
+
+def _assign(target: Tensor, value: Tensor) -> None:
+    if target is not value:
+        target.copy_(value.detach())
+
+
+def _all_live(tensors: Sequence[Any]) -> list[LiveTensor]:
+    if not all(isinstance(tensor, LiveTensor) for tensor in tensors):
+        raise NeedsElements
+    return list(tensors)
+
+
+def _detach(_: str, tensor: LiveTensor) -> Tensor:
+    with no_override():
+        return LiveTensor(tensor.live, tensor)
+
+
+def _norm(name: str, tensors: Any, order: Any = None, *rest: Any, **options: Any) -> Any:
+    is_list, dtype = name == "_foreach_norm", options.pop("dtype", None)
+    order = options.pop("p", options.pop("ord", order))
+    order = 2 if order is None or (order == "fro" and name == "norm") else order
+    is_whole = all(value is None or value is False for value in (*rest, *options.values()))
+    if not (is_whole and isinstance(order, Real) and float(order) > 0):
+        raise NeedsElements
+    lives = _all_live(tensors if is_list else [tensors])
+    values = [tensor.live.source.norm(tensor.live.key, float(order)) for tensor in lives]
+    norms = torch.tensor(values, dtype=torch.float32, device=lives[0].device)
+    each = [norm.to(dtype or tensor.dtype) for norm, tensor in zip(norms, lives, strict=True)]
+    return tuple(each) if is_list else each[0]
+
+
+def _scale(name: str, tensors: Any, *operands: Any, **options: Any) -> Any:
+    lives, factor = _all_live(tensors if name.startswith("_foreach") else [tensors]), None
+    if options:
+        raise NeedsElements
+    if "zero" not in name:
+        number = operands[0]
+        is_number = type(number) is Tensor and number.numel() == 1 and not number.is_complex()
+        if not (is_number or isinstance(number, Real)) or ("div" in name and number == 0):
+            raise NeedsElements
+        factor = 1 / float(number) if "div" in name else float(number)
+    by_source = defaultdict[Copies[Any], list[Any]](list)
+    for tensor in lives:
+        by_source[tensor.live.source].append(tensor.live.key)
+    for source, keys in by_source.items():
+        source.scale(keys, factor)
+    return tensors
+
+
+def _unscale(_: str, tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+    """``GradScaler``'s call. The norms are the same on all ranks, so all skip or none."""
+    norms = _norm("_foreach_norm", tensors, dtype=torch.float32)
+    found_inf.masked_fill_(~torch.stack(norms).isfinite().all(), 1.0)
+    _scale("_foreach_mul_", tensors, inverse)
+
+
+_ON_SHARDS: dict[str, Callable[..., Any]] = {
+    "detach": _detach,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    **dict.fromkeys(("norm", "linalg_vector_norm", "_foreach_norm"), _norm),
+    **dict.fromkeys(("mul_", "div_", "zero_", "__imul__", "__idiv__", "__itruediv__"), _scale),
+    **dict.fromkeys(("_foreach_mul_", "_foreach_div_", "_foreach_zero_"), _scale),
+}
