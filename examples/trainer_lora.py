@@ -29,6 +29,7 @@ tokenizer = AutoTokenizer.from_pretrained(args.model)
 ids = torch.tensor(tokenizer(args.text.read_text()).input_ids)
 samples = [{"input_ids": window, "labels": window} for window in ids.unfold(0, 64, 64)]
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+torch.manual_seed(0)  # for the adapters' start
 lora = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
 
 trainer = Trainer(

@@ -261,3 +261,63 @@ def test_every_engine_that_a_backward_passes_through_gets_its_weight(transport):
         engine.step()
         want = {name: value.cpu() for name, value in part.state_dict().items()}
         torch.testing.assert_close(dict(engine.state_dict()), want)
+
+
+@on_ranks(2)
+def test_a_write_does_not_hide_an_overflow_from_the_loss_scale(transport):
+    engine, _ = pair(mlp, config(transport, fp16={"enabled": True, "initial_scale_power": 15}))
+    engine.backward(1000 * mlp_loss(engine, rank()))
+    clip_grad_value_(engine.parameters(), 100)
+    engine.step()
+    assert engine.skipped_steps == 1
+
+
+@on_ranks(2)
+def test_a_layer_that_one_rank_ran_early_in_the_window_is_clipped(transport):
+    def loss_of(model, batch):
+        hidden = model[0](noise(4, 7, seed=batch))
+        return mse(model[2](hidden) if batch == 0 else hidden, batch)
+
+    engine, twin = pair(mlp, config(transport, 1, gradient_accumulation_steps=2))
+    loss_of(engine.module, rank()).backward()
+    engine.step()
+    loss_of(engine.module, 2 + rank()).backward()
+    norm = clip(engine, 0).item()
+    engine.step()
+    assert norm == pytest.approx(twin.step(loss_of, range(4), clip=0.3))
+    twin.check(engine)
+
+
+@on_ranks(2)
+def test_a_script_may_average_the_gradients_again(transport):
+    def average(model, at):
+        for param in model.parameters() if hasattr(model[0].weight, "_zeroshard") else ():
+            torch.distributed.all_reduce(param.grad, async_op=True).wait()
+            param.grad /= world_size()
+
+    run_both(*pair(mlp, config(transport)), average)
+
+
+@on_ranks(1)
+def test_uses_that_would_differ_from_pytorch_are_refused(transport):
+    engine, _ = pair(mlp, config(transport, gradient_accumulation_steps=2))
+    weight, bias = engine.module[0].weight, engine.module[0].bias
+    mlp_loss(engine, 0).backward()
+    scaler = torch.amp.GradScaler(DEVICE)
+    scaler.scale(torch.ones((), device=DEVICE))
+    with pytest.raises(RuntimeError, match="only after a window's last backward"):
+        scaler.unscale_(engine.optimizer)
+
+    flat, old = weight.grad.view(-1), bias.grad
+    bias.grad = torch.zeros_like(bias)
+    mlp_loss(engine, 1).backward()
+    with pytest.raises(RuntimeError, match="cleared or replaced"):
+        old.norm()
+    flat.zero_()
+    with pytest.raises(RuntimeError, match="take the view anew"):
+        weight.grad.norm()
+
+    mlp_loss(engine, 2).backward(create_graph=True)
+    with pytest.raises(RuntimeError, match=r"torch\.autograd\.grad"):
+        weight.grad.square()
+    assert weight.grad.detach().norm() > 0

@@ -62,13 +62,22 @@ def write_moments(optimizer, model):
     optimizer.state[model[2].weight]["step"].zero_()
 
 
+def restart_count(optimizer, model):
+    optimizer.state[model[0].weight]["step"].zero_()
+
+
 CLEARS = [(make, clear) for make in (adamw, momentum, rmsprop) for clear in (clear_all, clear_some)]
 
 
 @pytest.mark.parametrize("stage, offload", [(0, False), (2, True), (3, False)])
 @on_ranks(2)
 def test_state_may_be_cleared_and_written(transport, stage, offload):
-    for make, change in [*CLEARS, (adamw, replace_all), (adamw, write_moments)]:
+    for make, change in [
+        *CLEARS,
+        (adamw, replace_all),
+        (adamw, write_moments),
+        (adagrad, restart_count),
+    ]:
         engine, twin = pair(mlp, config(transport, stage, offload=offload), make)
         for _ in range(3):
             train_both(engine, twin, mlp_loss, steps=2)

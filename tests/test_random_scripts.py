@@ -195,5 +195,6 @@ def compare(seed):
 @on_ranks(2)
 def test_random_scripts_equal_ddp_or_are_refused(first):
     counts = Counter(compare(seed) for seed in range(first, first + CHUNK))
-    print(dict(counts))
+    if rank() == 0:
+        print(dict(counts))
     assert counts["matched"] >= CHUNK // 2

@@ -173,8 +173,8 @@ impl Scalars {
             Rule::Adagrad { initial_accumulator, .. } => {
                 for ((weight, &grad), sum) in pairs.zip(m) {
                     let grad = self.gradient(grad, *weight);
-                    let before = if self.first_step { initial_accumulator as f32 } else { *sum };
-                    *sum = before + grad * grad;
+                    let initial = if self.first_step { initial_accumulator as f32 } else { 0.0 };
+                    *sum = (*sum + initial) + grad * grad;
                     *weight -= self.step_size * (grad / (sum.sqrt() + self.eps[1]));
                 }
             }

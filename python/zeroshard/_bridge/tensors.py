@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 
@@ -45,7 +44,7 @@ def export(tensor: Tensor) -> object:
         tensor = torch.zeros(tensor.shape, dtype=dtype, device="cpu")
     flat = tensor.detach().to("cpu", dtype).resolve_neg().contiguous().view(-1)
     # A tensor that is mapped from a file may start at any byte.
-    return to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
+    return torch._C._to_dlpack(flat.clone() if flat.data_ptr() % flat.itemsize else flat)
 
 
 def empty_bytes(count: int) -> Tensor:

@@ -173,7 +173,7 @@ class Attached:
         raise RuntimeError(FIXED_GROUPS)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole copies of the moments. One rank may call it by itself."""
+        """Whole copies of the moments. The other ranks must call it too, or go on to train."""
         return self._engine._optimizer_state.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

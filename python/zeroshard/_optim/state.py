@@ -25,6 +25,11 @@ class _Shown:
     count: int = 0
     moments: dict[str, LiveTensor] = field(default_factory=dict)
 
+    def expire(self, names: list[str]) -> None:
+        for name in names:
+            if (moment := self.moments.pop(name, None)) is not None:
+                moment.live.expire(f"this {name} was cleared or replaced; clone it before that")
+
 
 class _Pieces(dict[str, Any]):
     """A foreign optimizer's entry. It can be dropped, but only its owners know what it holds."""
@@ -73,7 +78,8 @@ class State(Copies[tuple[int, str]]):
         for index, (count, names) in enumerate(self._core.moments()):
             param = self._weights.params[index]
             if not count or not (names or self._foreign):
-                if self._shown.pop(index, None):
+                if (gone := self._shown.pop(index, None)) is not None:
+                    gone.expire(list(gone.moments))
                     self._entries.pop(param, None)
                 continue
             shown = self._shown.setdefault(index, _Shown())
@@ -103,14 +109,18 @@ class State(Copies[tuple[int, str]]):
             if (count := self._count(index, entry, names)) != (shown and shown.count):
                 counts.append((index, count))
             for name in names if count is not None else ():
-                if not (shown and entry[name] is shown.moments.get(name)):  # type: ignore[index]
-                    values[index, name] = entry[name].detach().clone()  # type: ignore[index]
+                value = entry[name]  # type: ignore[index]
+                if count == 0 and name == "sum":  # the kernel adds it on the first update
+                    value = value - self._initial_sum(index)
+                if not (shown and value is shown.moments.get(name)):
+                    values[index, name] = value.detach().clone()
         if counts:
             self._world.run(self._core.set_counts(counts))
         for index, _ in counts if self._foreign else ():
             self._foreign.reset(index)  # type: ignore[union-attr]
-        for key, value in values.items():
-            self._write(key, value)
+        for (index, name), value in values.items():
+            self._write((index, name), value)
+            self._shown.get(index, _Shown()).expire([name])
         if counts or values:
             self.refresh()
 
@@ -129,9 +139,12 @@ class State(Copies[tuple[int, str]]):
                 f"the optimizer's state of {self._weights.names[index]} lacks {lacking[0]}; "
                 "give it zeros, or clear all of that parameter's state"
             )
-        count = int(entry.get("step", max(shown.count, 1)))
-        # Adagrad's kernel adds the initial value of its sum by itself.
-        return None if count == 0 and names == ["sum"] else count
+        return int(entry.get("step", max(shown.count, 1)))
+
+    def _initial_sum(self, index: int) -> float:
+        param, groups = self._weights.params[index], self._optimizer.param_groups
+        group = next(group for group in groups if any(p is param for p in group["params"]))
+        return float(group.get("initial_accumulator_value", group.get("initial_accumulator", 0)))
 
     def _read(self, key: tuple[int, str]) -> Tensor:
         param = self._weights.params[key[0]]

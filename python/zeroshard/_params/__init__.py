@@ -1,4 +1,4 @@
-"""A parameter as a script sees it, from its construction on.
+"""A parameter and its gradient as a script sees them, from construction on.
 
 May import: ``_bridge``, ``_cpu``, ``_executors``, ``_ranks``.
 """

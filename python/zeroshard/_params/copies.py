@@ -42,12 +42,18 @@ class Copies(ABC, Generic[Key]):
 
     def __init__(self) -> None:
         self._copies: dict[Key, _Copy] = {}
+        # Those that the script still has views of, though the values have moved on.
+        self._outdated: list[_Copy] = []
 
     @abstractmethod
     def _read(self, key: Key) -> Tensor: ...
 
     @abstractmethod
     def _write(self, key: Key, value: Tensor) -> None: ...
+
+    def is_complete(self) -> bool:
+        """Whether nothing more will be added to the values."""
+        return True
 
     def norm(self, key: Key, order: float) -> float:
         raise NeedsElements
@@ -63,6 +69,8 @@ class Copies(ABC, Generic[Key]):
         return self._copies[key].tensor
 
     def take_writes(self) -> None:
+        if self._outdated:
+            self._check_outdated()
         # Every rank must write in the same order, whatever it has read by itself.
         for key, copy in sorted(self._copies.items()):
             with PlainTensors():
@@ -80,5 +88,16 @@ class Copies(ABC, Generic[Key]):
                 copy.tensor.zero_() if factor is None else copy.tensor.mul_(factor)
                 copy.note_taken()
 
+    def _check_outdated(self) -> None:
+        outdated, self._outdated = self._outdated, []
+        with PlainTensors():
+            if any(copy.is_written() for copy in outdated):
+                raise RuntimeError(
+                    "a write went to a view of a gradient or of the optimizer's state from before "
+                    "the last backward or step, so it had no effect; take the view anew"
+                )
+        self._outdated = [copy for copy in outdated if copy.is_in_use()]
+
     def drop_copies(self) -> None:
+        self._outdated += self._copies.values()
         self._copies.clear()

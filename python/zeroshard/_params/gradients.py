@@ -22,6 +22,7 @@ class Gradients(Copies[int]):
         # By parameter: what stands for its gradient in this window, and whether `grad` has it now.
         self._tensors: dict[int, LiveTensor] = {}
         self.are_shown = False
+        self.with_graph: set[int] = set()
         self._norms: dict[float, dict[int, float]] = {}
 
     def show(self) -> None:
@@ -30,7 +31,7 @@ class Gradients(Copies[int]):
                 if index not in self._tensors:
                     self._tensors[index] = LiveTensor(Live(self, index), self._params[index])
             for index, tensor in self._tensors.items():
-                self._params[index].grad = tensor
+                self._params[index].grad, tensor.has_graph = tensor, index in self.with_graph
         self.are_shown = bool(self._tensors)
 
     def hide(self) -> None:
@@ -62,6 +63,7 @@ class Gradients(Copies[int]):
         }
         for index, value in values.items():
             self._write(index, value)
+        self._retire(values)
 
     def forget(self) -> None:
         """The window has ended."""
@@ -72,13 +74,19 @@ class Gradients(Copies[int]):
         self.are_shown = False
         self._retire(list(self._tensors))
         self.drop_copies()
+        # As in PyTorch after `zero_grad`, a view now has values of its own.
+        self._outdated.clear()
+        self.with_graph.clear()
 
     def _retire(self, indices: Iterable[int]) -> None:
         for index in indices:
             self._tensors.pop(index).live.expire(
                 f"the gradient of {self._names[index]} is gone, because a step has used it or it "
-                "was cleared; to keep a gradient, clone it before that"
+                "was cleared or replaced; to keep a gradient, clone it before that"
             )
+
+    def is_complete(self) -> bool:
+        return self._core.progress()[3]
 
     def norm(self, key: int, order: float) -> float:
         """One exchange gives the norms of all gradients, for the calls that may follow."""

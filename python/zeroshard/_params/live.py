@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -43,6 +44,8 @@ class Live:
 
 class LiveTensor(Tensor):
     live: Live
+    # Whether PyTorch's own tensor would be part of a graph.
+    has_graph = False
 
     def __new__(cls, live: Live, like: Tensor) -> LiveTensor:
         tensor = Tensor._make_wrapper_subclass(
@@ -65,7 +68,11 @@ class LiveTensor(Tensor):
             with no_override():
                 return func(*args, **kwargs)
         if name in ("__get__", "__set__") and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
-            name, func = ("detach", Tensor.detach) if name == "__get__" else ("", _assign)
+            name = "detach" if name == "__get__" else "assign"
+        if name != "detach" and torch.is_grad_enabled():
+            _check_no_graph(args)
+        if name == "assign":
+            return _assign(*args)
         if name in _ON_SHARDS and args:
             try:
                 return _ON_SHARDS[name](name, *args, **kwargs)
@@ -108,6 +115,8 @@ def _call_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     # In-place operations and conversions that change nothing return their operand.
     operands = {id(wholes[tensor.live]): tensor for tensor in found}
     result = func(*args, **kwargs)
+    if isinstance(result, dist.Work):  # its writes must be complete before they are taken over
+        result.wait()
     if type(result) in (list, tuple):
         result = type(result)(operands.get(id(item), item) for item in result)
     result = operands.get(id(result), result)
@@ -116,9 +125,21 @@ def _call_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     return result
 
 
-def _assign(target: Tensor, value: Tensor) -> None:
-    if target is not value:
-        target.copy_(value.detach())
+def _check_no_graph(args: tuple[Any, ...]) -> None:
+    if any(isinstance(leaf, LiveTensor) and leaf.has_graph for leaf in tree_leaves(args)):
+        raise RuntimeError(
+            "param.grad keeps no graph, even after create_graph=True; differentiate what "
+            "torch.autograd.grad returns, or read param.grad.detach()"
+        )
+
+
+def _assign(target: LiveTensor, value: Tensor) -> None:
+    """``target.data = value``."""
+    old = target.live
+    if getattr(value, "live", None) is not old:
+        target.detach().copy_(value.detach())
+        target.live = Live(old.source, old.key)
+        old.expire("this tensor's values were replaced; to keep them, clone it before that")
 
 
 def _all_live(tensors: Sequence[Any]) -> list[LiveTensor]:
@@ -166,6 +187,11 @@ def _scale(name: str, tensors: Any, *operands: Any, **options: Any) -> Any:
 
 def _unscale(_: str, tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     """``GradScaler``'s call. The norms are the same on all ranks, so all skip or none."""
+    if not all(t.live.source.is_complete() for t in tensors if isinstance(t, LiveTensor)):
+        raise RuntimeError(
+            "GradScaler would unscale this micro-batch's gradient again with the next; call it "
+            "only after a window's last backward, or use fp16 in the config in its place"
+        )
     norms = _norm("_foreach_norm", tensors, dtype=torch.float32)
     found_inf.masked_fill_(~torch.stack(norms).isfinite().all(), 1.0)
     _scale("_foreach_mul_", tensors, inverse)

@@ -141,6 +141,8 @@ class Backward:
         ):
             advice = "so small fp16 gradients may be lost; call engine.backward(loss)"
             self._warn_once("unscaled", f"a backward ran without the loss scale, {advice}")
+        if gradient.requires_grad:
+            self.gradients.with_graph.add(index)
         if index in self._untrained:
             name, advice = self._weights.names[index], "add it to the optimizer, or freeze it"
             self._warn_once("untrained", f"{name} has a gradient but is not trained; {advice}")

@@ -6,10 +6,9 @@
 use std::collections::BTreeMap;
 
 use xxhash_rust::xxh3::xxh3_64;
-use zeroshard_kernels::Floats;
+use zeroshard_kernels::{Cpu, Floats};
 
 use super::Engine;
-use super::writes::take_changes;
 use crate::error::{Error, Result};
 use crate::numerics;
 use crate::schedule::{Edit, Edits, Event, Query, Standing};
@@ -70,8 +69,7 @@ impl Engine {
         self.passes(|passes| params.iter().for_each(|&param| passes.window.edit(param, edit)));
     }
 
-    /// Replaces the gradient of `param` by `whole`, which every rank must give alike. An element that
-    /// is as it was in that dtype keeps its low bits.
+    /// Replaces the gradient of `param` by `whole`, which every rank must give alike.
     pub async fn write_grad(&self, param: usize, whole: Floats<'_>) -> Result<()> {
         self.exchange_edits().await?;
         let standing = self.passes(|passes| passes.standing(false));
@@ -81,9 +79,8 @@ impl Engine {
             return Err(self.unlike(writes[0].0, [0, other]));
         }
         let factor = self.grad_factor(&standings)?;
-        let mut piece = self.read_piece(param, GRAD).await?;
-        piece.iter_mut().for_each(|sum| *sum = (f64::from(*sum) * factor) as f32);
-        take_changes(&mut piece, whole.slice(self.own_range(param)));
+        let mut piece = self.take_grad_piece(param).await?;
+        Cpu::best().cast(whole.slice(self.own_range(param)), piece.as_mut_slice().into());
         piece.iter_mut().for_each(|value| *value = (f64::from(*value) / factor) as f32);
         self.write_piece(param, GRAD, piece.as_slice().into()).await
     }
@@ -129,12 +126,21 @@ impl Engine {
             if edit == Edit::Clear {
                 self.passes(|passes| passes.ledger.clear(param));
             } else if edit != Edit::Scale(1.0) {
-                let mut piece = self.read_piece(param, GRAD).await?;
+                let mut piece = self.take_grad_piece(param).await?;
                 piece.iter_mut().for_each(|sum| *sum = edit.apply(f64::from(*sum)) as f32);
                 self.write_piece(param, GRAD, piece.as_slice().into()).await?;
             }
         }
         Ok(())
+    }
+
+    /// This rank's piece, which is about to be overwritten. The script doesn't know of our loss scale,
+    /// so an overflow must still lower it.
+    async fn take_grad_piece(&self, param: usize) -> Result<Vec<f32>> {
+        let piece = self.read_piece(param, GRAD).await?;
+        let overflowed = self.loss_scale() != 1.0 && piece.iter().any(|sum| !sum.is_finite());
+        self.passes(|passes| passes.overflowed |= overflowed);
+        Ok(piece)
     }
 
     fn unlike(&self, param: usize, [first, other]: [usize; 2]) -> Error {

@@ -159,6 +159,8 @@ impl Engine {
         counted.retain(|&param| self.layout.counts(param, self.world.rank()));
         let (squares, fault) =
             self.execute(async |executor| executor.measure(&counted).await).await?;
+        let overflowed = self.passes(|passes| std::mem::take(&mut passes.overflowed));
+        let squares = if overflowed { Squares::of_norm(f32::INFINITY) } else { squares };
         if let Some((param, rank)) = disorder.filter(|_| self.settings().reproducible) {
             return Err(Error::Usage(format!(
                 "zeroshard.reproducible is set, but rank {rank}'s gradient of {} came twice in one \

@@ -47,7 +47,7 @@ impl Engine {
 }
 
 /// Overwrites those of `values` that don't round to their element of `seen`. Returns whether any.
-pub(super) fn take_changes(values: &mut [f32], seen: Floats<'_>) -> bool {
+fn take_changes(values: &mut [f32], seen: Floats<'_>) -> bool {
     let (mut before, mut after) = (vec![0.0f32; values.len()], vec![0.0f32; values.len()]);
     let rounded = &mut bytemuck::cast_slice_mut(&mut after)[..seen.bytes().len()];
     Cpu::best().cast((&*values).into(), FloatsMut::new(seen.dtype(), rounded));

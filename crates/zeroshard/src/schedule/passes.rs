@@ -60,6 +60,8 @@ pub(crate) struct Passes {
     pub window: Window,
     pub ledger: Ledger,
     pub residency: Residency,
+    /// Whether the script has overwritten a gradient of this window that had overflowed.
+    pub overflowed: bool,
     phase: Phase,
     /// The passes so far, and their stretches. One ends when the phase or the weights change.
     passes: u64,
@@ -79,6 +81,7 @@ impl Passes {
             window: Window::new(policy.accumulation),
             ledger: Ledger::new(layout.params.len()),
             residency: Residency::new(layout),
+            overflowed: false,
             phase: Phase::Idle,
             passes: 0,
             stretches: 0,
@@ -114,6 +117,7 @@ impl Passes {
     pub fn drop_window(&mut self) {
         self.window.reset();
         self.held.fill(false);
+        self.overflowed = false;
         self.ledger.close();
     }
 
@@ -174,10 +178,7 @@ impl Passes {
             Event::Gradients(params) => {
                 self.by_unit(params).into_iter().for_each(|params| self.reduce(params));
             }
-            Event::EndWindow => {
-                let held = (0..self.held.len()).filter(|&param| self.held[param]).collect();
-                self.by_unit(held).into_iter().for_each(|params| self.offer(params, 1.0, true));
-            }
+            Event::EndWindow => self.flush(),
         }
         Ok(std::mem::take(&mut self.todo))
     }
@@ -208,9 +209,21 @@ impl Passes {
         self.abandon();
         // A pass for the gradients of inputs alone concerns the others only if they need gathers.
         if uncounted.is_none() || self.policy.serves_gathers {
-            self.want(Call::LeaveBackward(self.window.pass));
+            let mut done = self.window.pass;
             self.window.pass.repeat += 1;
+            // The script may look at the gradients next, so all ranks must know which there are.
+            if self.policy.holds && self.window.is_boundary() {
+                self.flush();
+                done = self.window.pass;
+            }
+            self.want(Call::LeaveBackward(done));
         }
+    }
+
+    /// Offers all that this rank has held back.
+    fn flush(&mut self) {
+        let held = (0..self.held.len()).filter(|&param| self.held[param]).collect();
+        self.by_unit(held).into_iter().for_each(|params| self.offer(params, 1.0, true));
     }
 
     /// Leaves a backward pass, without the gradients that are still pending.
