@@ -340,7 +340,9 @@ def test_a_compiled_model_trains(transport, stage):
 def test_a_gradient_with_no_storage_counts_as_zeros(transport):
     def loss_of(model, batch):
         first, _, last = getattr(model, "module", model)
-        return first(noise(4, 7, seed=batch)).square().mean() + last.weight.sgn().sum()
+        # PyTorch itself can't add to such a gradient, so the twin gets plain zeros.
+        flat = last.weight.sgn() if hasattr(model, "module") else 0 * last.weight
+        return first(noise(4, 7, seed=batch)).square().mean() + flat.sum()
 
     train_both(*pair(mlp, config(transport, 2), adamw), loss_of)
 
