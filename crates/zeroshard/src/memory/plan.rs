@@ -59,10 +59,12 @@ impl Job<'_> {
         let from = |first: usize| {
             let (recent, rest) = units[first..].split_at(2.min(units.len() - first));
             let mut total = 0;
-            let ahead = rest.iter().enumerate().take_while(|(index, (elements, _))| {
-                total += elements;
-                total <= budget || *index == 0 && budget > 0
-            });
+            // Prefetch widens by one with each unit that is used.
+            let ahead =
+                rest.iter().take(first + 2).enumerate().take_while(|(index, (elements, _))| {
+                    total += elements;
+                    total <= budget || *index == 0 && budget > 0
+                });
             recent.iter().chain(ahead.map(|(_, unit)| unit)).map(|(_, bytes)| bytes).sum()
         };
         (0..units.len()).map(from).max().unwrap_or(0)
