@@ -199,7 +199,6 @@ def test_bad_input_is_refused_and_leaves_the_model_as_it_was(transport):
         (lambda: engine.backward(torch.ones(2)), "one element"),
         (lambda: engine.load_state_dict({}), "lacks 0.weight and 3 more"),
         (lambda: engine.load_state_dict(before | {"2.bias": torch.ones(2)}), r"2.bias as \[2\]"),
-        (lambda: engine.optimizer.add_param_group({"params": []}), "from the start"),
         (zeroshard.initialize(model=build(mlp), config=config(transport))[0].step, "no optimizer"),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):

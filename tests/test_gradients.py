@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -149,15 +150,23 @@ def test_one_rank_may_read_by_itself(transport, stage):
 
 
 @on_ranks(2)
-def test_a_read_of_sums_that_another_rank_holds_back_is_refused():
-    engine, twin = pair(mlp, config("torch", 1, gradient_accumulation_steps=3))
-    for micro in range(3):
-        mlp_loss(engine, 2 * micro + rank()).backward()
-        if rank() == 0 and micro < 2:
-            with pytest.raises(RuntimeError, match="read it on every rank, or after the window's"):
-                engine.module[0].weight.grad.norm()
-        engine.step()
-    twin.step(mlp_loss, range(6))
+def test_one_rank_may_read_sums_that_another_holds_back():
+    def read_alone(model, at):
+        return model[0].weight.grad.norm() if rank() == 0 else None
+
+    settings = config("torch", 1, gradient_accumulation_steps=3)
+    run_both(*pair(mlp, settings), read_alone, each_micro_step=True)
+
+    engine, twin = pair(mlp, settings)
+    for at in (0, 6):  # the other rank goes on to the next window
+        for batch in range(at + rank(), at + 6, 2):
+            mlp_loss(engine, batch).backward()
+            engine.optimizer.step()
+        norm = twin.step(mlp_loss, range(at, at + 6))
+        if rank() == 0:
+            norms = torch.stack([param.grad.norm() for param in engine.parameters()])
+            assert norms.norm().item() == pytest.approx(norm, 1e-4)
+        engine.zero_grad()
     twin.check(engine)
 
 
@@ -222,6 +231,90 @@ def test_hooks_may_mask_a_gradient(transport):
     for model in (engine.module, twin.model):
         model[2].weight.register_post_accumulate_grad_hook(hook)
     run_both(engine, twin, read)
+
+
+@pytest.mark.parametrize("keys, tolerance", [({}, 1e-4), ({"fp16": FP16}, 1e-2)])
+@on_ranks(2)
+def test_hooks_see_the_windows_gradient_so_far_without_the_loss_scale(transport, keys, tolerance):
+    def hooked():
+        def hook(param):
+            param.grad.clamp_(-0.02, 0.02)[0] *= 0.5
+
+        model = mlp()
+        model[2].weight.register_post_accumulate_grad_hook(hook)
+        return model
+
+    for stage in (1, 3):
+        engine, twin = pair(hooked, config(transport, stage, gradient_accumulation_steps=3, **keys))
+        ddp = nn.parallel.DistributedDataParallel(twin.model)
+        for batch in range(rank(), 12, 2):
+            engine.backward(mlp_loss(engine, batch))
+            engine.step()
+            (mlp_loss(ddp, batch) / 3).backward()
+            if batch % 6 >= 4:
+                twin.optimizer.step()
+                twin.optimizer.zero_grad()
+        twin.check(engine, tolerance)
+
+
+@pytest.mark.parametrize("stage, offload", [(1, True), (3, False)])
+@on_ranks(2)
+def test_gradients_stay_after_the_optimizers_step_until_they_are_cleared(transport, stage, offload):
+    def nesterov(params):
+        return torch.optim.SGD(params, 0.1, 0.9, weight_decay=0.1, nesterov=True, foreach=False)
+
+    def zero_each(optimizer, model):
+        for param in model.parameters():
+            param.grad.zero_()
+
+    def decay(optimizer, model):
+        for param in model.parameters():
+            param.grad.mul_(0.5)
+
+    def zero(optimizer, model):
+        optimizer.zero_grad(set_to_none=False)
+
+    def script(model, optimizer, clear, ranks):
+        seen = []
+        for at in range(4):
+            # Zeros, unlike `None`, still move a layer that the next step doesn't use.
+            used = model[:2] if at == 2 else model
+            for own in ranks:
+                (mlp_loss(used, 2 * at + own) / len(ranks)).backward()
+            seen.append(clip_grad_norm_(model.parameters(), 0.3))
+            optimizer.step()
+            seen += [model[0].weight.grad.norm(), model[2].bias.grad[1].clone()]
+            clear(optimizer, model)
+        return torch.stack(seen)
+
+    for make in (adamw, nesterov, lambda params: torch.optim.RMSprop(params, eps=1e-3)):
+        for clear in (zero_each, decay, zero):
+            engine, twin = pair(mlp, config(transport, stage, offload=offload), make)
+            got = script(engine.module, engine.optimizer, clear, [rank()])
+            torch.testing.assert_close(got, script(twin.model, twin.optimizer, clear, [0, 1]))
+            twin.check(engine)
+
+
+@pytest.mark.skipif(
+    not hasattr(dist.ProcessGroup, "register_pre_hook"), reason="PyTorch is too old"
+)
+@on_ranks(2)
+def test_one_rank_may_read_while_the_other_waits_in_a_collective(transport):
+    engine, twin = pair(mlp, config(transport), adamw)
+    for at in range(3):
+        mlp_loss(engine, 2 * at + rank()).backward()
+        norm = twin.step(mlp_loss, [2 * at, 2 * at + 1])
+        if rank() == 0:
+            norms = torch.stack([param.grad.norm() for param in engine.parameters()])
+            assert norms.norm().item() == pytest.approx(norm, 1e-4)
+        dist.all_reduce(torch.ones(1, device=DEVICE))
+        engine.step()
+        if rank() == 1:
+            assert len(engine.optimizer.state_dict()["state"]) == 4
+            with torch.no_grad():
+                torch.testing.assert_close(mlp_loss(engine, 9), mlp_loss(twin.model, 9))
+        dist.barrier()
+    twin.check(engine)
 
 
 @pytest.mark.parametrize("unscale", [False, True])
@@ -309,11 +402,14 @@ def test_uses_that_would_differ_from_pytorch_are_refused(transport):
         scaler.unscale_(engine.optimizer)
 
     flat, old = weight.grad.view(-1), bias.grad
+    array = engine.module[2].bias.grad.numpy()
     bias.grad = torch.zeros_like(bias)
     mlp_loss(engine, 1).backward()
     with pytest.raises(RuntimeError, match="cleared or replaced"):
         old.norm()
-    flat.zero_()
+    with pytest.raises(RuntimeError, match="take the view anew"):
+        flat.sum()
+    array[0] = 0
     with pytest.raises(RuntimeError, match="take the view anew"):
         weight.grad.norm()
 

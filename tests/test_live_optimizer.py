@@ -121,22 +121,11 @@ def test_changes_to_the_optimizer_that_cannot_take_effect_are_refused(transport)
         step(engine, mlp_loss, [0, 1])
         return engine, engine.optimizer, engine.module[2].weight
 
-    engine, optimizer, param = start(rmsprop)
-    for read in (optimizer.state_dict, lambda: optimizer.state[param]["square_avg"]):
-        with pytest.raises(RuntimeError, match="save_checkpoint"):
-            read()
     engine, optimizer, param = start(adamw)
     with pytest.raises(
         RuntimeError, match=r"changed the optimizer's exp_avg of 2\.weight differently"
     ):
         optimizer.state[param]["exp_avg"].fill_(rank())
-    optimizer.param_groups[0]["amsgrad"] = True
-    with pytest.raises(RuntimeError, match="amsgrad"):
-        step(engine, mlp_loss, [0, 1])
-    engine, optimizer, param = start(adamw)
-    optimizer.param_groups[0]["params"].append(engine.module[0].weight)
-    with pytest.raises(RuntimeError, match="from the start"):
-        step(engine, mlp_loss, [0, 1])
     engine.destroy()
     with pytest.raises(ValueError, match="already taken steps"):
         zeroshard.initialize(model=engine.module, optimizer=optimizer, config=config(transport))

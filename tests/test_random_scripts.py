@@ -12,6 +12,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn, optim
 from twins import (
@@ -37,16 +38,21 @@ OPTIMIZERS = [
     sgd,
     partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1),
     partial(optim.RMSprop, lr=0.01, eps=1e-2),
+    partial(optim.Adagrad, lr=0.05, eps=1e-2, weight_decay=0.1),
+    partial(optim.NAdam, lr=0.01, eps=1e-2),
 ]
 
 
 class Script:
     """Makes the same random choices for an engine as for DDP, and on every rank."""
 
-    def __init__(self, seed, model, optimizer):
+    def __init__(self, seed, model, optimizer, read_weights, rewrap=lambda: None):
         self.dice, self.model, self.optimizer = random.Random(seed), model, optimizer
         self.params, self.seen, self.saved = list(model.parameters()), [], None
-        self.refusals = []
+        self.read_weights, self.rewrap = read_weights, rewrap
+        self.refusals, self.hooks = [], []
+        # The first layer starts frozen, and outside the optimizer.
+        self.outside = [param for param in self.params if not param.requires_grad]
 
     def pick(self):
         return self.dice.choice(self.params)
@@ -106,7 +112,7 @@ class Script:
         elif kind == 1:
             self.optimizer.state.pop(param, None)
         else:
-            for name, value in self.optimizer.state[param].items():
+            for name, value in self.optimizer.state.get(param, {}).items():
                 if name != "step":
                     value.mul_(0.5)
 
@@ -124,6 +130,63 @@ class Script:
         param = self.pick()
         self.dice.choice([param, param.data]).add_(self.like(param), alpha=0.01)
 
+    @torch.no_grad()
+    def swap_weights(self):
+        param = self.pick()
+        backup, param.data = param.data, self.like(param)
+        self.evaluate()
+        self.seen.append(self.read_weights()["2.bias"].sum())
+        param.data = backup
+
+    def reload_weights(self):
+        self.model.load_state_dict(self.model.state_dict())
+
+    def unfreeze(self):
+        if self.outside:
+            param, groups = self.outside.pop().requires_grad_(True), self.optimizer.param_groups
+            self.saved = None
+            if self.dice.random() < 0.5:
+                self.optimizer.add_param_group({"params": [param], "lr": 0.02})
+            else:
+                groups[0]["params"].append(param)
+            self.rewrap()
+
+    def freeze_or_thaw(self):
+        param = self.params[2]
+        param.requires_grad_(not param.requires_grad)
+        self.rewrap()
+
+    def change_setting(self):
+        key, value = self.dice.choice([("maximize", True), ("weight_decay", 0.3)])
+        self.dice.choice(self.optimizer.param_groups)[key] = value
+
+    def add_or_remove_hook(self):
+        def hook(param):
+            param.grad.clamp_(-0.05, 0.05)[0] = 0
+
+        if self.hooks:
+            self.hooks.pop().remove()
+        else:
+            self.hooks.append(self.params[-2].register_post_accumulate_grad_hook(hook))
+
+    def log_state(self):
+        param, reader = self.pick(), self.dice.randrange(2)
+        if rank() == reader:
+            values = self.optimizer.state.get(param, {}).values()
+            self.seen.append(sum((value.sum().float().cpu() for value in values), torch.zeros(())))
+
+    def barrier(self):
+        if hasattr(dist.ProcessGroup, "register_pre_hook"):
+            dist.barrier()
+
+    def clear_gradients(self):
+        kind = self.dice.randrange(5)
+        if kind == 0:
+            for param in self.params:
+                param.grad = None
+        else:
+            self.dice.choice([self.optimizer, self.model]).zero_grad(set_to_none=kind > 1)
+
     def evaluate(self):
         with self.dice.choice([torch.no_grad, torch.inference_mode])():
             self.seen.append(mlp_loss(self.model, 77))
@@ -134,7 +197,11 @@ class Script:
 
     def run(self, backward, count, ends_micro_batch):
         on_gradients = [self.clip, self.clip_values, self.clear_a_layer, self.log_gradient]
-        on_gradients += [self.change_gradient] * 3
+        on_gradients += [self.change_gradient] * 3 + [self.barrier]
+        between = [self.change_rate, self.write_weight, self.evaluate, self.swap_weights]
+        between += [self.change_state, self.save_or_load_state, self.log_state, self.barrier]
+        between += [self.reload_weights, self.unfreeze, self.freeze_or_thaw, self.change_setting]
+        between += [self.add_or_remove_hook]
         for at in range(4):
             for micro in range(count):
                 backward(2 * (at * count + micro) + rank())
@@ -143,9 +210,10 @@ class Script:
                 if micro < count - 1:
                     ends_micro_batch()
             self.optimizer.step()
-            self.dice.choice([self.optimizer, self.model]).zero_grad()
-            rare = [self.change_state, self.save_or_load_state] * (self.dice.random() < 0.5)
-            self.do_some(self.change_rate, self.write_weight, self.evaluate, *rare)
+            self.do_some(self.log_gradient, self.log_state)
+            self.clear_gradients()
+            self.do_some(*between)
+            self.do_some(*between)
         return torch.stack([torch.zeros(()), *(value.cpu() for value in self.seen)])
 
 
@@ -166,14 +234,32 @@ def compare(seed):
     settings = config(transport, stage, layout, stage > 0 and dice.random() < 0.3)
     settings["gradient_accumulation_steps"] = accumulation
 
-    model, plain = build(lambda: mlp(7, 6, 9, 5)), build(lambda: mlp(7, 6, 9, 5))
-    start = {name: value.cpu().clone() for name, value in plain.state_dict().items()}
-    ddp = nn.parallel.DistributedDataParallel(plain)
-    twin = Script(seed, plain, make(plain.parameters()))
-    want = twin.run(lambda batch: (mlp_loss(ddp, batch) / count).backward(), count, lambda: None)
+    frozen = dice.random() < 0.5
 
-    engine, optimizer, *_ = zeroshard.initialize(model=model, optimizer=make, config=settings)
-    script = Script(seed, model, optimizer)
+    def network():
+        model = mlp(7, 6, 9, 5)
+        model[0].requires_grad_(not frozen)
+        return model
+
+    def optimizer_of(params):
+        return make([param for param in params if param.requires_grad])
+
+    def wrap():
+        """DDP fixes its parameters when it is made."""
+        if wrapped:
+            wrapped.pop()._remove_autograd_hooks()
+        wrapped.append(nn.parallel.DistributedDataParallel(plain))
+
+    model, plain, wrapped = build(network), build(network), []
+    start = {name: value.cpu().clone() for name, value in plain.state_dict().items()}
+    wrap()
+    twin = Script(seed, plain, optimizer_of(plain.parameters()), plain.state_dict, wrap)
+    want = twin.run(lambda at: (mlp_loss(wrapped[0], at) / count).backward(), count, lambda: None)
+
+    engine, optimizer, *_ = zeroshard.initialize(
+        model=model, optimizer=optimizer_of, config=settings
+    )
+    script = Script(seed, model, optimizer, engine.state_dict)
     try:
         got = script.run(
             lambda batch: (mlp_loss(model, batch) * accumulation / count).backward(),

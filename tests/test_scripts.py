@@ -49,7 +49,7 @@ def test_a_learnt_llama_takes_four_rounds_a_micro_step_and_two_a_step(depth, sta
             engine.backward(models.text_loss(engine, batch))
         with counted_rounds(engine) as in_step:
             engine.step()
-        assert 0 < in_passes.call_count <= (4 if stage == 3 else 2)
+        assert 0 < in_passes.call_count <= {1: 3, 2: 2, 3: 4}[stage]
         assert in_step.call_count == (2 if batch >= 6 else 0)
     for batches in (range(4), range(4, 8)):
         twin.step(models.text_loss, batches)

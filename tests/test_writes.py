@@ -1,10 +1,27 @@
 """A write to a parameter takes effect, or is refused loudly."""
 
+import copy
+import io
+
 import pytest
 import torch
 from ranks import on_ranks
 from torch import nn
-from twins import BF16, assert_same_bits, build, config, mlp, mlp_loss, pair, rank, step
+from twins import (
+    BF16,
+    assert_same_bits,
+    build,
+    config,
+    mlp,
+    mlp_loss,
+    mse,
+    noise,
+    pair,
+    rank,
+    step,
+    tokens,
+    train_both,
+)
 
 from zeroshard.zero import GatheredParameters
 
@@ -100,3 +117,83 @@ def test_a_write_that_keeps_every_sum_takes_effect(transport):
     with torch.no_grad():
         engine.module.bias.neg_()
     assert torch.equal(engine.state_dict()["bias"], -values)
+
+
+@pytest.mark.parametrize("stage, offload", [(0, False), (2, True), (3, False), (3, True)])
+@on_ranks(2)
+def test_a_write_that_is_undone_before_the_step_keeps_the_low_bits(transport, stage, offload):
+    def one():
+        layer = nn.Linear(1, 2, bias=False)
+        nn.init.ones_(layer.weight)
+        return layer
+
+    settings = config(transport, stage, offload=offload, bf16=BF16)
+    engine, _ = pair(one, settings, lambda params: torch.optim.SGD(params, lr=0.001))
+    weight, x = engine.module.weight, torch.ones(1, dtype=torch.bfloat16, device=engine.device)
+    for at in range(50):
+        backup = weight.data if at % 2 else weight.detach().clone()
+        if at % 2:
+            weight.data = torch.full_like(weight, 3)
+        else:
+            weight.data.fill_(3)
+        assert engine(x).tolist() == [3, 3] == engine.state_dict()["weight"].flatten().tolist()
+        if at % 2:
+            weight.data = backup
+        else:
+            weight.data.copy_(backup)
+        engine.backward(engine(x).sum())
+        engine.step()
+    assert engine.state_dict()["weight"].flatten().tolist() == pytest.approx([0.95] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_an_embedding_may_limit_the_norm_of_rows_that_every_rank_reads(transport, stage):
+    def make():
+        return nn.Sequential(nn.Embedding(32, 4, max_norm=1), nn.Linear(4, 3))
+
+    engine, twin = pair(make, config(transport, stage))
+    train_both(engine, twin, lambda model, batch: mse(model(tokens(6, seed=batch // 2)), batch))
+    with pytest.raises(RuntimeError, match=r"different values to .*0\.weight"):
+        step(engine, lambda model, batch: mse(model(tokens(6, seed=50 + batch)), batch), [0, 1])
+
+
+@pytest.mark.parametrize("keys", [{}, {"bf16": BF16}])
+@on_ranks(2)
+def test_whole_weights_may_differ_between_ranks_only_by_rounding(transport, keys):
+    engine, twin = pair(mlp, config(transport, 2, **keys))
+    weight = engine.module[0].weight
+    own = noise(*weight.shape, seed=rank(), like=engine) / 20
+    weight.data.add_(own).sub_(own)
+    train_both(engine, twin, mlp_loss, tolerance=0.1 if keys else 1e-4)
+    weight.data[0, 0] += rank()
+    for call in (engine.state_dict, lambda: step(engine, mlp_loss, [0, 1])):
+        with pytest.raises(RuntimeError, match=r"different values to 0\.weight.*modifier_rank"):
+            call()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_a_model_may_load_its_own_state_dict(transport, stage):
+    engine, _ = pair(deep, config(transport, stage, bf16=BF16))
+    step(engine, mlp_loss, range(4))
+    before, state = engine.state_dict(), engine.module.state_dict()
+    engine.module.load_state_dict(state)
+    assert_same_bits(engine.state_dict(), before)
+    step(engine, mlp_loss, range(4))
+    if stage == 3:
+        with pytest.raises(RuntimeError, match=r"view of \d\.\w+.* before the last step"):
+            state["0.weight"].sum()
+    else:
+        assert torch.equal(state["0.weight"], engine.module[0].weight)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_copy_of_the_model_can_be_pickled_and_the_model_names_the_right_call(transport, stage):
+    engine, twin = pair(mlp, config(transport, stage))
+    with pytest.raises(RuntimeError, match=r"engine\.state_dict\(\)"):
+        torch.save(engine.module, io.BytesIO())
+    torch.save(copy.deepcopy(engine.module), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(mlp_loss(loaded, 0), mlp_loss(twin.model, 0))

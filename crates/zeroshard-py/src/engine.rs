@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_lock::MutexGuardArc;
 use pyo3::prelude::*;
 use zeroshard::frontend::{
-    self, Edit, Event, GRAD, Gradient, MASTER, Update, Updater, WEIGHT, Weight,
+    self, Edit, Event, GRAD, Gradient, MASTER, MOMENTS, Update, Updater, WEIGHT, Weight,
 };
 use zeroshard::{Error, MemoryReport, Result};
 
@@ -112,14 +112,27 @@ impl Engine {
         self.local(py, |engine| Plain(engine.memory_report()))
     }
 
-    /// This rank's shard of a bucket's `weight`, `master` or `grad`, if its state is on the host.
+    /// This rank's shard of one of a bucket's buffers, if its state is on the host.
     fn stored(&self, py: Python<'_>, bucket: usize, name: &str) -> PyResult<Stored> {
-        let name = [MASTER, GRAD].into_iter().find(|known| *known == name).unwrap_or(WEIGHT);
+        let name = [MASTER, GRAD].into_iter().chain(MOMENTS).find(|known| *known == name);
+        let name = name.unwrap_or(WEIGHT);
         self.local(py, |engine| engine.region(bucket, name))?.map(Stored::from).map_err(raise)
     }
 
     fn set_updaters(&self, py: Python<'_>, updaters: Plain<Vec<Updater>>) -> PyResult<()> {
-        self.local(py, |engine| engine.set_updaters(updaters.0))
+        self.local(py, |engine| engine.set_updaters(updaters.0))?.map_err(raise)
+    }
+
+    fn set_groups(&self, py: Python<'_>, groups: Vec<Option<usize>>) -> PyResult<()> {
+        self.local(py, |engine| engine.set_groups(groups))?.map_err(raise)
+    }
+
+    fn set_fingerprints(&self, py: Python<'_>, checksums: Vec<(usize, i64)>) -> PyResult<()> {
+        self.local(py, |engine| engine.set_fingerprints(checksums))
+    }
+
+    fn check_replicas(&self, py: Python<'_>, call: String) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.check_replicas(&call).await)
     }
 
     fn set_boundary(&self, py: Python<'_>, is_boundary: bool) -> PyResult<()> {
@@ -140,25 +153,17 @@ impl Engine {
         weight: Option<f64>,
         divided: bool,
         scale: f64,
+        noticed: bool,
     ) -> PyResult<Reply> {
         let weight = weight_of(weight, divided);
         self.call(py, async move |mut state| {
             let rescale = state.engine.rescale(scale);
-            state.handle(Event::BeginBackward { weight, rescale, noticed: false }).await
+            state.handle(Event::BeginBackward { weight, rescale, noticed }).await
         })
     }
 
-    /// Gives whether that is a new pass.
-    fn notice_backward(
-        &self,
-        py: Python<'_>,
-        weight: Option<f64>,
-        divided: bool,
-        scale: f64,
-    ) -> PyResult<Reply> {
-        self.call(py, async move |state| {
-            state.engine.notice_backward(weight_of(weight, divided), scale).await
-        })
+    fn is_in_backward(&self, py: Python<'_>) -> PyResult<bool> {
+        self.local(py, |engine| engine.is_in_backward())
     }
 
     fn end_backward(&self, py: Python<'_>) -> PyResult<Reply> {
@@ -236,6 +241,14 @@ impl Engine {
         })
     }
 
+    fn read_foreign(&self, py: Python<'_>, param: usize, name: Option<String>) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.read_foreign(param, name).await)
+    }
+
+    fn check_foreign_write(&self, py: Python<'_>, param: usize, hash: i64) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.check_foreign_write(param, hash).await)
+    }
+
     fn set_counts(&self, py: Python<'_>, counts: Vec<(usize, Option<u64>)>) -> PyResult<Reply> {
         self.call(py, async move |mut state| state.engine.set_counts(&counts).await)
     }
@@ -244,7 +257,7 @@ impl Engine {
         self.call(py, async |state| state.engine.zero_grad().await)
     }
 
-    /// Gives the parameters to update, the factor of their gradients and each group's rate, or `None`
+    /// Gives the parameters to update, the factor of their gradients and each group's updater, or `None`
     /// if no step is due. Each of `losses` comes with its pass's `weight` and `divided`.
     fn begin_step(
         &self,
@@ -258,7 +271,7 @@ impl Engine {
             }
             state.update = state.engine.begin_step(joined).await?;
             Ok(state.update.as_ref().map(|Update { params, grad_scale, updaters, .. }| {
-                (params.clone(), *grad_scale, Vec::from_iter(updaters.iter().map(Updater::lr)))
+                (params.clone(), *grad_scale, Plain(updaters.clone()))
             }))
         })
     }
@@ -286,16 +299,20 @@ impl Engine {
         })
     }
 
+    fn open_masters(&self, py: Python<'_>, call: String) -> PyResult<Reply> {
+        self.call(py, async move |mut state| state.engine.open_masters(&call).await)
+    }
+
     fn publish(&self, py: Python<'_>, call: String, params: Vec<usize>) -> PyResult<Reply> {
         self.call(py, async move |state| state.engine.publish(&call, &params).await)
     }
 
     fn adopt(&self, py: Python<'_>, param: usize, whole: HostTensor) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.adopt(param, whole.floats()?).await)
+        self.call(py, async move |mut state| state.engine.adopt(param, whole.floats()?).await)
     }
 
     fn adopt_together(&self, py: Python<'_>, writes: Vec<(usize, HostTensor)>) -> PyResult<Reply> {
-        self.call(py, async move |state| {
+        self.call(py, async move |mut state| {
             let writes = writes.iter().map(|(param, whole)| Ok((*param, whole.floats()?)));
             let writes: Vec<_> = writes.collect::<Result<_>>()?;
             state.engine.adopt_together(&writes).await

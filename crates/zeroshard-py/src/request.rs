@@ -27,6 +27,8 @@ pub enum Request {
     Publish { buckets: Vec<usize> },
     Amaxes { params: Vec<usize> },
     Read { param: usize, name: String },
+    ReadReplica { param: usize },
+    ReadForeign { param: usize, name: Option<String> },
     Write { param: usize, name: String, dtype: String, values: Py<Buffer> },
 }
 
@@ -65,6 +67,8 @@ impl Request {
             Publish { buckets } => Self::Publish { buckets },
             Amaxes { params } => Self::Amaxes { params },
             Read { param, name } => Self::Read { param, name: name.into() },
+            ReadReplica { param } => Self::ReadReplica { param },
+            ReadForeign { param, name } => Self::ReadForeign { param, name },
             Write { param, name, dtype, bytes } => Self::Write {
                 param,
                 name: name.into(),

@@ -113,6 +113,14 @@ impl World {
         self.0.start(py, async move { world.together(&call).first_difference(lines).await })
     }
 
+    fn serve_before_collective(&self, py: Python<'_>, seconds: f64) -> PyResult<Reply> {
+        let world = self.0.world.clone();
+        self.0.start(py, async move {
+            world.serve_before_collective(Duration::from_secs_f64(seconds)).await;
+            Ok(())
+        })
+    }
+
     /// Whether requests may still come for an engine that has been dropped.
     fn needs(&self, engine: usize) -> bool {
         self.0.try_enter().is_none_or(|_permit| self.0.world.following() == Some(engine))

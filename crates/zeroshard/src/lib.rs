@@ -36,7 +36,7 @@ pub mod frontend {
     pub use pollster::FutureExt;
     pub use xxhash_rust::xxh3::xxh3_64;
     pub use zeroshard_comm as comm;
-    pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Fp8, Hyper, Rule};
+    pub use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, Fp8, Hyper, MOMENTS, Rule};
 
     pub use crate::checkpoint::state_dict::{Fit, Outline, fit};
     pub use crate::engine::{Engine, Model, Update};

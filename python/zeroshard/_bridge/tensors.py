@@ -65,6 +65,20 @@ def from_bytes(data: bytes) -> Tensor:
     return view(bytearray(data), torch.uint8)
 
 
+def forbid(storage: torch.UntypedStorage, message: str) -> bool:
+    """Makes every access to ``storage`` raise ``message``. Returns whether PyTorch can do that."""
+    if setter := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        setter(storage._cdata, message)
+    return setter is not None
+
+
+def with_own_storage(tensor: Tensor) -> Tensor:
+    """An alias of a contiguous tensor, whose storage has just its elements."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    storage: Any = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """Changes with nearly any write, also one that a version counter doesn't see."""
     if tensor.is_cpu:

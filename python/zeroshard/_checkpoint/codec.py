@@ -35,6 +35,7 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES_BY_NAME = {name: v for name, v in vars(torch).items() if isinstance(v, torch.dtype)}
 
 # A value that JSON lacks is stored as {"$": its kind, "value": plain data}.
 _KIND = "$"
@@ -44,6 +45,10 @@ _MAX_DEPTH = 24
 
 
 def pack(tensor: Tensor, name: str, with_bytes: bool = True) -> Packed:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        tensor = tensor.clone()  # which makes a plain one of a live gradient
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(f"{name} is a {type(tensor).__name__}, which can't be stored")
     if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
         raise ValueError(f"{name} is {tensor.dtype} {tensor.layout}, which can't be stored")
     return _NAMES[tensor.dtype], list(tensor.shape), to_bytes(tensor) if with_bytes else b""
@@ -78,6 +83,13 @@ def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) ->
         return tagged("int", str(value))
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        names, context = value.__tensor_flatten__()
+        parts = {name: getattr(value, name) for name in names}
+        fields = [_path_of(type(value)), parts, context, value.shape, value.stride()]
+        return tagged("subclass", inner(fields, "parts"))
+    if isinstance(value, torch.dtype):
+        return tagged("dtype", str(value).removeprefix("torch."))
     if isinstance(value, Tensor):
         tensors[name := f"{len(tensors)}"] = pack(value, path)
         return tagged("tensor", name)
@@ -121,6 +133,24 @@ def decode(plain: Any, tensors: dict[str, Packed]) -> Any:
         "bytes": to_bytes,
         "ndarray": Tensor.numpy,
         "tensor": lambda name: unpack(tensors[name]),
+        "subclass": lambda fields: _subclass(fields[0]).__tensor_unflatten__(*fields[1:]),
+        "dtype": _DTYPES_BY_NAME.__getitem__,
         "Namespace": lambda fields: argparse.Namespace(**fields),
     }
     return builders[kind](value)
+
+
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _subclass(path: str) -> Any:
+    """Only among the classes that the script has imported: a checkpoint must not run code."""
+    kinds = Tensor.__subclasses__()
+    for kind in kinds:
+        if _path_of(kind) == path and hasattr(kind, "__tensor_unflatten__"):
+            return kind
+        kinds += kind.__subclasses__()
+    raise ValueError(
+        f"the checkpoint has a tensor of the class {path}; import that before the load"
+    )

@@ -16,6 +16,7 @@ from .._bridge.tensors import DTYPE_NAMES
 from .._checkpoint import foreign, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
 from .._optim import optimizer as _optimizer
+from .._optim.foreign import shared_state
 from .._optim.schedule import Schedule
 from .._params import state_dict as _state_dict
 from .getters import Getters
@@ -115,8 +116,8 @@ class CheckpointCalls(Getters):
 
         path, contents, schedule_steps = loaded
         parts.backward.gradients.forget()
-        if parts.state is not None:
-            parts.state.refresh()
+        if parts.updating is not None:
+            parts.updating.state.refresh()
         if parts.fp8 is not None:
             parts.fp8.forget()
         parts.weights.changed(list(range(len(parts.weights.params))))
@@ -130,7 +131,8 @@ class CheckpointCalls(Getters):
                 self._check_order(values.get("members", []))
                 self._restore_groups(values.get("groups"), keep_rates=not load_lr_scheduler_states)
                 if parts.foreign is not None:
-                    foreign.restore(parts.foreign, contents["states"])
+                    foreign.restore(parts.foreign, contents["states"], parts.weights.names)
+                    vars(self.optimizer)["state"].update(values.get("shared_state", {}))
             if load_lr_scheduler_states:
                 self._restore_scheduler(values.get("scheduler"), schedule_steps)
             if self.training_dataloader is not None and "loader" in values:
@@ -172,7 +174,7 @@ class CheckpointCalls(Getters):
     def _prepare(self, call: str, collect: Callable[[], T]) -> T:
         """Meets the other ranks, so that what only this one can't store fails on all."""
         parts, problem = self._parts, None
-        parts.sync(self.optimizer)
+        parts.sync()
         try:
             result = collect()
         except ValueError as error:
@@ -216,6 +218,8 @@ class CheckpointCalls(Getters):
         if self.optimizer is not None:
             values["groups"] = [_optimizer.options(g) for g in self.optimizer.param_groups]
             values["members"] = self._members()
+            if shared := shared_state(self.optimizer):
+                values["shared_state"] = shared
         if hasattr(self.lr_scheduler, "state_dict"):
             # A function is part of the script, not of the state.
             state = {k: v for k, v in self.lr_scheduler.state_dict().items() if not callable(v)}
@@ -226,16 +230,18 @@ class CheckpointCalls(Getters):
 
     def _members(self) -> list[list[str]]:
         """The names of each group's parameters."""
-        weights = self._parts.weights
-        named = list(zip(weights.names, map(id, weights.params), strict=True))
-        return [[name for name, key in named if key in group] for group in self._parts.members]
+        if (updating := self._parts.updating) is None or self.optimizer is None:
+            return []
+        named = list(zip(self._parts.weights.names, updating.groups, strict=True))
+        numbers = range(len(self.optimizer.param_groups))
+        return [[name for name, group in named if group == number] for number in numbers]
 
     def _check_order(self, saved: list[list[str]]) -> None:
         """Settings and schedules go by a group's position."""
         group_of = {name: number for number, names in enumerate(saved) for name in names}
-        for number, names in enumerate(self._members() if saved else []):
+        for number, names in enumerate(members := self._members()):
             were = {group_of[name] for name in names if name in group_of}
-            if were and number not in were and len(saved) == len(self._parts.members):
+            if were and number not in were and len(saved) == len(members):
                 raise ValueError(
                     f"parameter group {number}, with {names[0]}, is group {min(were)} in the "
                     "checkpoint; build the groups in the saved order, and load again"
@@ -249,6 +255,8 @@ class CheckpointCalls(Getters):
                 "the checkpoint has other parameter groups, so these keep their settings"
             )
             return
+        if isinstance(self.lr_scheduler, Schedule):
+            self.lr_scheduler.note_groups()
         for group, options in zip(self.optimizer.param_groups, saved, strict=True):
             # Two classes with the same kernel, such as two kinds of AdamW, differ in their keys.
             keys = options.keys() if self._parts.foreign else options.keys() & group.keys()

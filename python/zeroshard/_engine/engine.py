@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from .._bridge.tensors import DTYPES, view
 from .._fp8.attach import detach
 from .._optim import optimizer as _optimizer
-from .._optim.state import State
+from .._optim.updating import Updating
 from .._params import state_dict as _state_dict
 from .checkpoints import CheckpointCalls
 from .loader import Loader, StreamLoader
@@ -52,7 +52,7 @@ class Engine(CheckpointCalls, nn.Module):
         self._live: Parts | None = parts
         self._grad_norm: float | None = None
         self._step_applied = False
-        self._steps_scheduler = True
+        self._steps_scheduler, self._keeps_gradients = True, False
         if optimizer is not None:
             _optimizer.attach(optimizer, self)
             vars(model)["zero_grad"] = _zero_grad_of(model, self)
@@ -101,7 +101,11 @@ class Engine(CheckpointCalls, nn.Module):
 
         The scheduler is then stepped, with ``lr_kwargs``, unless the update was skipped.
         """
-        self._advance(False, lr_kwargs or {})
+        try:
+            self._advance(False, lr_kwargs or {})
+        finally:
+            if self._live is not None and not self._keeps_gradients:
+                self._parts.backward.gradients.drop_spent()
         self.micro_steps += 1
 
     def _step_optimizer(self) -> None:
@@ -115,12 +119,16 @@ class Engine(CheckpointCalls, nn.Module):
                 f"gradient_accumulation_steps {count} it ends just one micro-batch; set that to 1 "
                 "if the loop accumulates by itself, or else call engine.step"
             )
-        self.step()
+        self._keeps_gradients = True
+        try:
+            self.step()
+        finally:
+            self._keeps_gradients = False
 
     @property
-    def _optimizer_state(self) -> State:
-        assert self._parts.state is not None
-        return self._parts.state
+    def _updating(self) -> Updating:
+        assert self._parts.updating is not None
+        return self._parts.updating
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -133,6 +141,7 @@ class Engine(CheckpointCalls, nn.Module):
         yield
         while self._advance(True, {}):
             pass
+        self._parts.backward.gradients.drop_spent()
 
     def _advance(self, joined: bool, lr_kwargs: dict[str, Any]) -> bool:
         """Returns whether the ranks took a step."""
@@ -146,9 +155,10 @@ class Engine(CheckpointCalls, nn.Module):
         parts.backward.take_assigned()
         losses, self._step_applied, parts.backward.plain_passes = [], False, 0
         if ends:
-            parts.backward.gradients.forget()
+            self._updating.untrained()
+            parts.backward.gradients.spend()
         if ends or parts.fp8 is not None:
-            parts.sync(self.optimizer)
+            parts.sync(for_step=True)
             parts.weights.sharded.release_all()
             losses = parts.backward.take_losses()
         if parts.fp8 is not None:
@@ -160,15 +170,14 @@ class Engine(CheckpointCalls, nn.Module):
         if update is None:
             return False
         with timed("update"):
-            if parts.foreign is not None:
-                with torch.inference_mode(False), torch.no_grad():
-                    parts.foreign.step(*update)
+            self._updating.step(*update)
             run(core.update())
         with timed("publish"):
             self._grad_norm, self.skip_reason = run(core.finish_step())
         parts.weights.changed(update[0])
         self._step_applied = self.skip_reason is None
-        self._optimizer_state.refresh()
+        self._updating.state.refresh()
+        parts.backward.gradients.show_spent()
         _optimizer.run_hooks(self.optimizer, before=False)
         # The script steps such a scheduler itself, unless it gives us the metric.
         lacks_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
@@ -179,10 +188,13 @@ class Engine(CheckpointCalls, nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
+        backward = self._parts.backward
         if self._parts.world.run(self._parts.core.zero_grad()):
-            self._parts.backward.take_losses()
-            self._parts.backward.gradients.forget()
-            self._parts.backward.plain_passes = 0
+            backward.take_losses()
+            backward.gradients.spend()
+            backward.gradients.show_spent()
+            backward.plain_passes = 0
+        backward.gradients.zero(set_to_none)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Changes nothing: the engine already reduces as seldom as the stage allows."""
@@ -229,8 +241,8 @@ class Engine(CheckpointCalls, nn.Module):
             buffers = parts.world.run(parts.core.local_state(index))
             if pieces := {kind: view(buffer, torch.float32) for kind, buffer in buffers.items()}:
                 state[name] = pieces
-            if parts.foreign is not None and index in parts.foreign.pieces:
-                own = parts.foreign.inner.state[parts.foreign.pieces[index]].items()
+            if parts.foreign is not None:
+                own = parts.foreign.states.get(index, {}).items()
                 pieces |= {k: v.flatten().cpu().clone() for k, v in own if torch.is_tensor(v)}
         return state
 
@@ -238,7 +250,7 @@ class Engine(CheckpointCalls, nn.Module):
         """The bytes that this rank holds by kind and by place, and their ``peak``."""
         parts, own = self._parts, 0
         if parts.foreign is not None:
-            states = parts.foreign.inner.state.values()
+            states = parts.foreign.states.values()
             own = sum(v.nbytes for state in states for v in state.values() if torch.is_tensor(v))
         report = parts.core.memory_report()
         for key in ("moments", "host" if parts.executor.offloaded else "device", "peak"):
@@ -260,8 +272,7 @@ class Engine(CheckpointCalls, nn.Module):
         for handle in self._live.hooks:
             handle.remove()
         if self.optimizer is not None:
-            moments, foreign = self._live.core.moments(), self._live.foreign
-            _optimizer.detach(self.optimizer, any(n and (names or foreign) for n, names in moments))
+            _optimizer.detach(self.optimizer, self._updating.has_state())
             del vars(self.module)["zero_grad"]
         self._live = None
 
@@ -277,7 +288,7 @@ def _zero_grad_of(model: nn.Module, engine: Engine) -> MethodType:
 
     def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
         if module is model:  # and not a deep copy of it
-            engine.zero_grad()
+            engine.zero_grad(set_to_none)
             engine._parts.backward.gradients.hide()
         type(module).zero_grad(module, set_to_none)
 

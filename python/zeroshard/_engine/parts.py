@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -20,8 +21,9 @@ from .._executors.torch_executor import TorchExecutor
 from .._fp8.attach import attach, find_layers
 from .._fp8.table import Table
 from .._optim import optimizer as _optimizer
-from .._optim.foreign import Foreign, check_layout
-from .._optim.state import State
+from .._optim.foreign import Foreign
+from .._optim.trial import check_layout
+from .._optim.updating import Updating
 from .._params import model as _model
 from .._params.stored import Stored
 from .._params.weights import Weights
@@ -41,26 +43,19 @@ class Parts:
     weights: Weights
     forward: Forward
     backward: Backward
-    foreign: Foreign | None
-    state: State | None
-    members: list[set[int]]
+    updating: Updating | None
     fp8: Table | None
     hooks: list[RemovableHandle]
 
-    def sync(self, optimizer: Optimizer | None) -> None:
+    @property
+    def foreign(self) -> Foreign | None:
+        return None if self.updating is None else self.updating.foreign
+
+    def sync(self, for_step: bool = False) -> None:
         """Takes over what the script has changed in the optimizer and the weights."""
-        if _optimizer.members(optimizer) != self.members:
-            raise RuntimeError(_optimizer.FIXED_GROUPS)
-        updaters = _optimizer.updaters(optimizer, self.foreign is not None)
-        if self.foreign is None and any("Foreign" in updater for updater in updaters):
-            raise RuntimeError(
-                "amsgrad, maximize and differentiable can't be turned on after initialize, which "
-                "chose a kernel without them; set them in some group before that"
-            )
-        self.core.set_updaters(updaters)
-        if self.state is not None:
-            self.state.take_changes()
-        self.weights.sync_writes()
+        if self.updating is not None:
+            self.updating.sync()
+        self.weights.sync_writes(for_step)
 
 
 def assemble(
@@ -94,8 +89,7 @@ def assemble(
         fp8_layers = find_layers(model, settings["fp8"])
         specs = _model.describe(model, params, groups, settings["precision"], fp8_layers)
         updaters = _optimizer.updaters(optimizer)
-        is_foreign = any("Foreign" in updater for updater in updaters)
-        if is_foreign and optimizer is not None:
+        if optimizer is not None and any("Foreign" in updater for updater in updaters):
             check_layout(optimizer, settings, group.size(), device)
     except ValueError as error:
         # The other ranks must hear of it, or they would wait for this one.
@@ -114,20 +108,20 @@ def assemble(
         HostExecutor(world, core) if world.shared else TorchExecutor(world, core, device, settings)
     )
     weights = Weights(world, core, executor, params, device)
-    foreign = state = None
+    updating = None
     if optimizer is not None:
-        foreign = Foreign(optimizer, weights.index_of, executor) if is_foreign else None
-        optimizer.state.clear()
-        state = State(world, core, weights, optimizer, foreign)
+        check = partial(check_layout, optimizer, settings, group.size(), device)
+        updating = Updating(world, core, executor, weights, optimizer, check)
     weights.take_over(model, stored)
 
     fp8 = attach(fp8_layers, core, weights.index_of, settings["fp8"], device)
     if fp8 is not None:
         weights.sharded.on_change = fp8.pull
     context = matmul.context(device, {bucket.dtype for bucket in executor.layout.buckets})
-    untrained = {index for index, spec in enumerate(specs) if spec[3] is None}
-    scales_loss = settings["precision"] == "fp16"
-    backward = Backward(world, core, executor, weights, context, scales_loss, untrained)
+    scales_loss, accumulation = settings["precision"] == "fp16", config.batch(group.size())[1]
+    backward = Backward(world, core, executor, weights, context, scales_loss, accumulation)
+    if updating is not None:
+        backward.find_untrained, updating.dropped = updating.untrained, backward.gradients.dropped
     forward = Forward(world, core, weights, backward)
     hooks = backward.hook() + forward.hook(model)
     return Parts(
@@ -140,9 +134,7 @@ def assemble(
         weights,
         forward,
         backward,
-        foreign,
-        state,
-        _optimizer.members(optimizer),
+        updating,
         fp8,
         hooks,
     )

@@ -29,10 +29,14 @@ class Executor(ABC):
     offloaded = False
     """Whether the masters are apart from the weights that the model sees, even in fp32."""
 
+    state_device = torch.device("cpu")
+    """Where the masters and the optimizer's state are."""
+
     def __init__(self, world: World, core: _core.Engine) -> None:
         number, described = core.layout()
         self.layout = Layout(described)
         self.consumer: Callable[[], Consumer | None] = lambda: None
+        self.read_foreign: Callable[[], Callable[[int, str | None], Tensor] | None] = lambda: None
         self._world = world
         self._core: _core.Engine = weakref.proxy(core)
         # By gather: its buckets, each with a function that waits for it and gives its parameters.
@@ -52,11 +56,10 @@ class Executor(ABC):
         piece = self.layout.params[param].of_whole(whole)
         self._world.run(self._core.write_piece(param, export(piece)))
 
-    def master_and_grad(self, param: int) -> tuple[Tensor, Tensor]:
-        """This rank's flat pieces, for an optimizer that we have no kernel for."""
+    def piece(self, param: int, name: str) -> Tensor:
+        """This rank's flat piece of some fp32 state, for a foreign optimizer."""
         place = self.layout.params[param]
-        master, grad = (self._stored(place.bucket, name) for name in ("master", "grad"))
-        return place.in_shard(master), place.in_shard(grad)
+        return place.in_shard(self._stored(place.bucket, name))
 
     def _stored(self, bucket: int, name: str) -> Tensor:
         buffer = self._core.stored(bucket, name)
@@ -64,6 +67,9 @@ class Executor(ABC):
         return view(buffer, torch.float32)
 
     def carry_out(self, request: Request) -> Tensor | None:
+        if isinstance(request, Request.ReadForeign):
+            answer = self.read_foreign()
+            return None if answer is None else answer(request.param, request.name)
         if not isinstance(request, (Request.Expose, Request.Release)):
             raise NotImplementedError(f"{type(self).__name__} can't do {type(request).__name__}")
         # Even for a release: a collective can't be withdrawn, and it reads what a step will write.

@@ -19,13 +19,12 @@ class HostExecutor(Executor):
     def submit(self, param: int, gradient: Tensor) -> None:
         self._world.run(self._core.gradient(param, export(gradient)))
 
-    def master_and_grad(self, param: int) -> tuple[Tensor, Tensor]:
-        master, grad = super().master_and_grad(param)
+    def piece(self, param: int, name: str) -> Tensor:
         place = self.layout.params[param]
         bucket = self.layout.buckets[place.bucket]
-        if bucket.kept and bucket.dtype == torch.float32:  # stored gathered, for the model
-            master = self._stored(bucket.index, "weight")[place.offset :][place.start : place.stop]
-        return master, grad
+        if name == "master" and bucket.kept and bucket.dtype == torch.float32:  # stored gathered
+            return self._stored(bucket.index, "weight")[place.offset :][place.start : place.stop]
+        return super().piece(param, name)
 
     def carry_out(self, request: Request) -> Tensor | None:
         if not isinstance(request, Request.Gathered):

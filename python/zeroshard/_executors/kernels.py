@@ -25,9 +25,9 @@ class Batch:
         )
         [(self.rule, self.options)] = hyper["rule"].items()
 
-    def add_decay(self, to: list[Tensor]) -> None:
+    def add_decay(self, to: list[Tensor], factor: float = 1) -> None:
         if self.weight_decay:
-            torch._foreach_add_(to, self.weights, alpha=self.weight_decay)
+            torch._foreach_add_(to, self.weights, alpha=factor * self.weight_decay)
 
 
 def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
@@ -35,7 +35,7 @@ def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
 
 
 def update(state: DeviceState, fields: dict[str, Any]) -> None:
-    """Applies the step. It may overwrite the gradients."""
+    """Applies the step. It scales the gradients in place, and Lamb overwrites them."""
     b = Batch(state, fields)
     if b.rule == "Lamb":
         torch._foreach_mul_(b.grads, b.trusts)
@@ -69,21 +69,22 @@ def _adam(b: Batch, betas: list[float], eps: float, decoupled: bool, bias_correc
 
 
 def _sgd(b: Batch, momentum: float, dampening: float, nesterov: bool) -> None:
-    b.add_decay(b.grads)
-    updates = b.grads
     if momentum:
-        buffers = b.moments[0]
-        torch._foreach_mul_(buffers, momentum)
-        torch._foreach_add_(buffers, b.grads, alpha=1 if b.count == 1 else 1 - dampening)
-        if nesterov:
-            torch._foreach_add_(updates, buffers, alpha=momentum)
-        else:
-            updates = buffers
-    torch._foreach_add_(b.weights, updates, alpha=-b.step_size)
+        share = 1 if b.count == 1 else 1 - dampening
+        torch._foreach_mul_(b.moments[0], momentum)
+        torch._foreach_add_(b.moments[0], b.grads, alpha=share)
+        b.add_decay(b.moments[0], share)
+    if nesterov or not momentum:
+        b.add_decay(b.weights, -b.step_size)
+        torch._foreach_add_(b.weights, b.grads, alpha=-b.step_size)
+    if momentum:
+        factor = momentum if nesterov else 1
+        torch._foreach_add_(b.weights, b.moments[0], alpha=-b.step_size * factor)
 
 
 def _adagrad(b: Batch, eps: float, lr_decay: float, initial_accumulator: float) -> None:
-    b.add_decay(b.grads)
+    if b.weight_decay:
+        b.grads = list(torch._foreach_add(b.grads, b.weights, alpha=b.weight_decay))
     sums = b.moments[0]
     if b.count == 1:
         torch._foreach_add_(sums, initial_accumulator)

@@ -29,6 +29,7 @@ class TorchExecutor(Executor):
     ) -> None:
         super().__init__(world, core)
         self._device, self.offloaded = device, settings["offloads"]
+        self.state_device = torch.device("cpu") if self.offloaded else device
         offloads = [settings["offload_optimizer"], settings["offload_param"]]
         self._in_flight = 1 if settings["overlap_comm"] else 0
         self._wire = Wire(world, device)
@@ -59,16 +60,14 @@ class TorchExecutor(Executor):
         else:
             self._state.write(param, "master", self.layout.params[param].of_whole(whole))
 
-    def master_and_grad(self, param: int) -> tuple[Tensor, Tensor]:
-        if self._host is not None:
-            return super().master_and_grad(param)
-        return self._state.piece(param, "master"), self._state.piece(param, "grad")
+    def piece(self, param: int, name: str) -> Tensor:
+        return self._state.piece(param, name) if self._host is None else super().piece(param, name)
 
     def carry_out(self, request: Request) -> Tensor | None:
         buckets, state = self.layout.buckets, self._state
         match request:
-            case Request.Expose() | Request.Release():
-                super().carry_out(request)
+            case Request.Expose() | Request.Release() | Request.ReadForeign():
+                return super().carry_out(request)
             case Request.Gather(gather, bucket, scales, keep):
                 self._gather(gather, buckets[bucket], scales, keep)
             case Request.Reduce(bucket, sums, own, factor, held):
@@ -109,6 +108,9 @@ class TorchExecutor(Executor):
                 return torch.stack([amax.float() for amax in amaxes])
             case Request.Read(param, name):
                 return state.piece(param, name).float()
+            case Request.ReadReplica(param):
+                place = self.layout.params[param]
+                return place.shaped(state.weights[place.bucket], place.offset).float()
             case Request.Write(param, name, dtype, values):
                 state.write(param, name, view(values, DTYPES[dtype]))
         return None

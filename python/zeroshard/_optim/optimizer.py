@@ -52,14 +52,20 @@ def _rule(optimizer: Optimizer, kind: type, group: Group) -> dict[str, Any] | No
     return None
 
 
-def updaters(optimizer: Optimizer | None, is_foreign: bool = False) -> list[dict[str, Any]]:
-    """Each group's ``Updater``. If one group needs the optimizer's own code, that runs them all."""
+def updaters(optimizer: Optimizer | None, changes: list[str] | None = None) -> list[dict[str, Any]]:
+    """Each group's ``Updater``. If one group needs the optimizer's own code, that runs them all.
+
+    Once it does, it has ``changes``.
+    """
     if optimizer is None:
         return []
     kind, groups = original_class(optimizer), optimizer.param_groups
     rules = [_rule(optimizer, kind, group) for group in groups]
-    if is_foreign or None in rules:
-        found = [{"Foreign": {"name": kind.__name__, "lr": group.get("lr")}} for group in groups]
+    if changes is not None or None in rules:
+        found = [
+            {"Foreign": {"name": kind.__name__, "lr": group.get("lr"), "changes": changed}}
+            for group, changed in zip(groups, changes or ["{}"] * len(groups), strict=True)
+        ]
     else:
         found = [
             {"Kernel": {"lr": group["lr"], "weight_decay": group["weight_decay"], "rule": rule}}
@@ -113,10 +119,10 @@ class EngineCalls(Protocol):
     @property
     def loss_scale(self) -> float: ...
     @property
-    def _optimizer_state(self) -> Any: ...
+    def _updating(self) -> Any: ...
     def _step_optimizer(self) -> None: ...
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> Tensor: ...
-    def zero_grad(self) -> None: ...
+    def zero_grad(self, set_to_none: bool = True) -> None: ...
 
 
 class Attached:
@@ -127,7 +133,7 @@ class Attached:
     _opt_called: bool
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """The same as ``engine.step()``."""
+        """``engine.step()``, after which the gradients stay readable."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -144,7 +150,7 @@ class Attached:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The same as ``engine.zero_grad()``."""
-        self._engine.zero_grad()
+        self._engine.zero_grad(set_to_none)
 
     @property
     def overflow(self) -> bool:
@@ -161,34 +167,21 @@ class Attached:
 
     @property
     def state(self) -> dict[Tensor, Any]:
-        self._engine._optimizer_state.open()
+        self._engine._updating.state.open()
         return vars(self)["state"]  # type: ignore[no-any-return]
 
     @state.setter
     def state(self, state: dict[Tensor, Any]) -> None:
-        self._engine._optimizer_state.open()
+        self._engine._updating.state.open()
         vars(self)["state"] = state
 
-    def add_param_group(self, param_group: Group) -> None:
-        raise RuntimeError(FIXED_GROUPS)
-
     def state_dict(self) -> dict[str, Any]:
-        """Whole copies of the moments. The other ranks must call it too, or go on to train."""
-        return self._engine._optimizer_state.state_dict()  # type: ignore[no-any-return]
+        """Whole copies of the state. The other ranks must call it too, or go on to train."""
+        return self._engine._updating.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must call it with the same values."""
-        self._engine._optimizer_state.load_state_dict(state_dict)
-
-
-FIXED_GROUPS = (
-    "the optimizer's parameters can't be changed after initialize; put all of them into it from "
-    "the start, and freeze or unfreeze them later"
-)
-
-
-def members(optimizer: Optimizer | None) -> list[set[int]]:
-    return [set(map(id, group["params"])) for group in optimizer.param_groups] if optimizer else []
+        self._engine._updating.load_state_dict(state_dict)
 
 
 def run_hooks(optimizer: Any, before: bool) -> None:
@@ -207,14 +200,21 @@ def run_hooks(optimizer: Any, before: bool) -> None:
 
 @cache
 def _attached_class(original: type[Optimizer]) -> type:
-    return type(original.__name__, (Attached, original), {"original": original})
+    def switch(method: str) -> Callable[..., Any]:
+        return lambda self, *a, **kw: self._engine._updating.switch_mode(method, *a, **kw)
+
+    # Schedule-free optimizers write the weights in these.
+    modes = {name: switch(name) for name in ("train", "eval") if hasattr(original, name)}
+    return type(original.__name__, (Attached, original), {"original": original, **modes})
 
 
 def check_fresh(optimizer: Optimizer) -> None:
     if isinstance(optimizer, Attached):
         raise ValueError("the optimizer already belongs to an engine; build a new one")
     if getattr(optimizer, "_is_spent", False) or any(
-        state and float(state.get("step", 1)) > 0 for state in optimizer.state.values()
+        state and float(state.get("step", 1)) > 0
+        for key, state in optimizer.state.items()
+        if torch.is_tensor(key)
     ):
         raise ValueError(
             "the optimizer has already taken steps, and that state would be lost; pass a new "

@@ -15,18 +15,24 @@ class Schedule:
     def __init__(self, config: _core.Config, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._config = config
-        self._base_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self._base_lrs: list[float] = []
         self.step(-1)
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
+        self.note_groups()
         rates = self._config.rates(last_batch_iteration + 1, self._base_lrs)
         for group, (lr, betas) in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = lr
+            group["lr"] = group["lr"].fill_(lr) if torch.is_tensor(group["lr"]) else lr
             if betas is not None and "betas" in group:
                 group["betas"] = tuple(betas)
+
+    def note_groups(self) -> None:
+        """A group's schedule is relative to the rate that it was added with."""
+        added = self.optimizer.param_groups[len(self._base_lrs) :]
+        self._base_lrs += [float(group["lr"]) for group in added]
 
     def get_last_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]

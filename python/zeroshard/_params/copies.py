@@ -6,9 +6,13 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .._bridge.tensors import PlainTensors, checksum
+from .._bridge.tensors import PlainTensors, checksum, forbid
 
 Key = TypeVar("Key")
+_OUTDATED = (
+    "this view of a gradient or of the optimizer's state is from before the last backward or step, "
+    "and doesn't follow them; take the view anew, or clone it to keep its values"
+)
 
 
 class NeedsElements(Exception):
@@ -28,6 +32,10 @@ class _Copy:
         """Whether the script has a view of it, or a collective of the script's is under way."""
         return self._uses() > self._own_uses
 
+    def forbid(self) -> bool:
+        """Returns whether every use will now raise. NumPy's arrays, which fix its size, won't."""
+        return self._storage.resizable() and forbid(self._storage, _OUTDATED)
+
     def note_taken(self) -> None:
         self._version, self._checksum = self.tensor._version, checksum(self.tensor)
 
@@ -42,11 +50,11 @@ class Copies(ABC, Generic[Key]):
 
     def __init__(self) -> None:
         self._copies: dict[Key, _Copy] = {}
-        # Those that the script still has views of, though the values have moved on.
+        # Those that NumPy still has views of, though the values have moved on.
         self._outdated: list[_Copy] = []
 
     @abstractmethod
-    def _read(self, key: Key) -> Tensor: ...
+    def read(self, key: Key) -> Tensor: ...
 
     @abstractmethod
     def _write(self, key: Key, value: Tensor) -> None: ...
@@ -65,7 +73,7 @@ class Copies(ABC, Generic[Key]):
     def whole(self, key: Key) -> Tensor:
         if key not in self._copies:
             with PlainTensors():
-                self._copies[key] = _Copy(self._read(key))
+                self._copies[key] = _Copy(self.read(key))
         return self._copies[key].tensor
 
     def take_writes(self) -> None:
@@ -92,12 +100,11 @@ class Copies(ABC, Generic[Key]):
         outdated, self._outdated = self._outdated, []
         with PlainTensors():
             if any(copy.is_written() for copy in outdated):
-                raise RuntimeError(
-                    "a write went to a view of a gradient or of the optimizer's state from before "
-                    "the last backward or step, so it had no effect; take the view anew"
-                )
+                raise RuntimeError(f"a write had no effect, because {_OUTDATED}")
         self._outdated = [copy for copy in outdated if copy.is_in_use()]
 
-    def drop_copies(self) -> None:
-        self._outdated += self._copies.values()
-        self._copies.clear()
+    def outdate_copies(self) -> None:
+        """The values have moved on, and the script's views have not."""
+        copies, self._copies = [c for c in self._copies.values() if c.is_in_use()], {}
+        with PlainTensors():
+            self._outdated += [copy for copy in copies if copy.is_written() or not copy.forbid()]

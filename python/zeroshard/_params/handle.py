@@ -1,14 +1,25 @@
 """The state of one sharded parameter of an engine, and noticing writes to it."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._bridge.layout import Bucket, Place
-from .._bridge.tensors import PlainTensors, checksum
+from .._bridge.tensors import PlainTensors, checksum, forbid
 from .parameter import Handle, Owner, no_override, placeholder, sharded_class
+
+
+class _Released(NamedTuple):
+    """A gathered copy that something may still refer to. A write to it would be lost."""
+
+    weak: StorageWeakRef
+    offset: int
+    checksum: Tensor | None
+
+    def storage(self) -> torch.UntypedStorage | None:
+        return torch.UntypedStorage._new_with_weak_ptr(self.weak.cdata)
 
 
 class EngineHandle(Handle):
@@ -20,8 +31,8 @@ class EngineHandle(Handle):
         self.placeholder = param.data = placeholder(name, place.shape, bucket.dtype, owner.device)
         self.gathered: Tensor | None = None
         self.fp8_bytes: Tensor | None = None
-        # Released copies that something may still refer to. A write to one of them would be lost.
-        self._released: list[StorageWeakRef] = []
+        self._released: list[_Released] = []
+        self._has_alias = False
         # The gathered copy's checksum, once it has been handed out.
         self._checksum: Tensor | None = None
         # It shares the parameter's version counter, and is quicker to ask.
@@ -40,15 +51,41 @@ class EngineHandle(Handle):
 
     def expose(self, gathered: Tensor | None) -> None:
         """Extensions that read the parameter behind Python's back see this data."""
-        if self.gathered is not None:
-            self._released = [copy for copy in self._released if not copy.expired()]
-            self._released.append(StorageWeakRef(self.gathered.untyped_storage()))
-        self.gathered, self._checksum = gathered, None
+        if self.gathered is not None and self._has_alias:
+            weak = StorageWeakRef(self.gathered.untyped_storage())
+            self._released = [copy for copy in self._released if not copy.weak.expired()]
+            self._released.append(
+                _Released(weak, int(self.gathered.storage_offset()), self._checksum)
+            )
+        self.gathered, self._checksum, self._has_alias = gathered, None, False
         with no_override():
             self.param.data = self.placeholder if gathered is None else gathered
 
-    def has_released_copies(self) -> bool:
-        return not all(copy.expired() for copy in self._released)
+    def alias(self) -> Tensor:
+        self._has_alias = True
+        return super().alias()
+
+    def may_have_lost_a_write(self) -> bool:
+        for copy in self._released:
+            if (storage := copy.storage()) is not None:
+                with PlainTensors():
+                    empty = self.placeholder.new_empty(0)
+                    values = empty.set_(storage, copy.offset, self.place.shape, self.place.strides)
+                    if copy.checksum is None or checksum(values) != copy.checksum:
+                        return True
+        return False
+
+    def outdate_copies(self) -> None:
+        """The weights have moved on, and the script's views of released copies have not."""
+        for copy in self._released:
+            if (storage := copy.storage()) is not None:
+                forbid(
+                    storage,
+                    f"this view of {self.name}, or of a parameter beside it, is from before the "
+                    "last step or load, and at stage 3 it doesn't follow them; take it anew, or "
+                    "clone it to keep its values",
+                )
+        self._released = []
 
     def watch(self) -> None:
         if self._checksum is None and self.gathered is not None:

@@ -30,6 +30,9 @@ class Live:
         self._source, self.key = weakref.ref(source), key
         self._expired: str | None = None
 
+    def move_to(self, source: Copies[Any]) -> None:
+        self._source = weakref.ref(source)
+
     def expire(self, message: str) -> None:
         self._expired = message
 
@@ -142,10 +145,10 @@ def _assign(target: LiveTensor, value: Tensor) -> None:
         old.expire("this tensor's values were replaced; to keep them, clone it before that")
 
 
-def _all_live(tensors: Sequence[Any]) -> list[LiveTensor]:
-    if not all(isinstance(tensor, LiveTensor) for tensor in tensors):
+def _lives(tensors: Sequence[Any]) -> list[LiveTensor]:
+    if not (lives := [tensor for tensor in tensors if isinstance(tensor, LiveTensor)]):
         raise NeedsElements
-    return list(tensors)
+    return lives
 
 
 def _detach(_: str, tensor: LiveTensor) -> Tensor:
@@ -160,15 +163,21 @@ def _norm(name: str, tensors: Any, order: Any = None, *rest: Any, **options: Any
     is_whole = all(value is None or value is False for value in (*rest, *options.values()))
     if not (is_whole and isinstance(order, Real) and float(order) > 0):
         raise NeedsElements
-    lives = _all_live(tensors if is_list else [tensors])
+    tensors = tensors if is_list else [tensors]
+    lives = _lives(tensors)
     values = [tensor.live.source.norm(tensor.live.key, float(order)) for tensor in lives]
-    norms = torch.tensor(values, dtype=torch.float32, device=lives[0].device)
-    each = [norm.to(dtype or tensor.dtype) for norm, tensor in zip(norms, lives, strict=True)]
+    norms = iter(torch.tensor(values, dtype=torch.float32, device=lives[0].device))
+    each = [
+        next(norms).to(dtype or tensor.dtype)
+        if isinstance(tensor, LiveTensor)
+        else torch.linalg.vector_norm(tensor, order, dtype=dtype)
+        for tensor in tensors
+    ]
     return tuple(each) if is_list else each[0]
 
 
 def _scale(name: str, tensors: Any, *operands: Any, **options: Any) -> Any:
-    lives, factor = _all_live(tensors if name.startswith("_foreach") else [tensors]), None
+    listed, factor = tensors if name.startswith("_foreach") else [tensors], None
     if options:
         raise NeedsElements
     if "zero" not in name:
@@ -178,10 +187,13 @@ def _scale(name: str, tensors: Any, *operands: Any, **options: Any) -> Any:
             raise NeedsElements
         factor = 1 / float(number) if "div" in name else float(number)
     by_source = defaultdict[Copies[Any], list[Any]](list)
-    for tensor in lives:
+    for tensor in _lives(listed):
         by_source[tensor.live.source].append(tensor.live.key)
     for source, keys in by_source.items():
         source.scale(keys, factor)
+    for tensor in listed:
+        if not isinstance(tensor, LiveTensor):
+            tensor.zero_() if factor is None else tensor.mul_(factor)
     return tensors
 
 

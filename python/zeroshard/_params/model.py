@@ -56,6 +56,20 @@ def check_has_values(model: nn.Module) -> None:
             )
 
 
+def groups_of(groups: list[dict[str, Any]], params: list[nn.Parameter]) -> list[int | None]:
+    """The number of each parameter's group."""
+    listed = [(p, n) for n, group in enumerate(groups) for p in group["params"]]
+    group_of = {id(p): number for p, number in listed if p.is_floating_point() or p.is_complex()}
+    if strangers := len(group_of.keys() - set(map(id, params))):
+        raise ValueError(
+            f"the optimizer has {strangers} parameter(s) that are not in the model; "
+            "put them and the model into one nn.Module before initialize"
+        )
+    if any(group_of.get(id(param), number) != number for param, number in listed):
+        raise ValueError("a parameter is in two of the optimizer's groups; remove it from one")
+    return [group_of.get(id(param)) for param in params]
+
+
 def describe(
     model: nn.Module,
     params: dict[str, nn.Parameter],
@@ -63,12 +77,6 @@ def describe(
     precision: str,
     fp8_layers: list[nn.Linear],
 ) -> list[Spec]:
-    group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
-    if strangers := len(group_of.keys() - {id(p) for p in model.parameters()}):
-        raise ValueError(
-            f"the optimizer has {strangers} parameter(s) that are not in the model; "
-            "put them and the model into one nn.Module"
-        )
     in_fp32, whole = set(), set()
     for module in model.modules():
         # Statistics stay fp32, and PyTorch needs the scale and shift to match them.
@@ -80,13 +88,13 @@ def describe(
             whole |= {id(p) for p in module.parameters()}
 
     specs, in_fp8 = [], {id(layer.weight) for layer in fp8_layers}
-    for name, param in params.items():
+    numbers = groups_of(groups, list(params.values()))
+    for (name, param), group in zip(params.items(), numbers, strict=True):
         dtype = param.dtype
         if precision != "fp32" and not param.is_complex():
             dtype = torch.float32 if id(param) in in_fp32 else DTYPES[precision]
         if dtype not in DTYPE_NAMES:
             raise ValueError(f"the parameter {name} is {dtype}; only fp32, bf16 and fp16 can train")
-        group = group_of.get(id(param))
         frozen = group is None or not param.requires_grad
         flags = (frozen, id(param) in whole, id(param) in in_fp8)
         specs.append((name, list(param.shape), DTYPE_NAMES[dtype], group, *flags))

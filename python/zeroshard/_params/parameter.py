@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
+from .._bridge.tensors import forbid
 from .._cpu.embedding import embedding
 
 no_override = torch._C.DisableTorchFunctionSubclass
@@ -82,12 +83,11 @@ def placeholder(name: str, shape: list[int], dtype: torch.dtype, device: torch.d
     """What a parameter holds between uses. A read that bypasses ``__torch_function__`` raises."""
     nan = torch.full((), torch.nan, dtype=dtype, device=device)
     expanded = nan.expand(shape)
-    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        forbid(
-            nan.untyped_storage()._cdata,
-            f"the parameter {name} is sharded, and this call reads it without gathering it; pass "
-            "it param.view_as(param), or make the call inside zeroshard.zero.GatheredParameters",
-        )
+    forbid(
+        nan.untyped_storage(),
+        f"the parameter {name} is sharded, and this call reads it without gathering it; pass it "
+        "param.view_as(param), or make the call inside zeroshard.zero.GatheredParameters",
+    )
     return expanded
 
 

@@ -92,7 +92,7 @@ class ShardedParams:
             raise
         for handle in written:
             is_suspect = not changed and handle.place.index not in self.deferred
-            if handle.place.index not in copies or (is_suspect and handle.has_released_copies()):
+            if handle.place.index not in copies or (is_suspect and handle.may_have_lost_a_write()):
                 handle.refuse("a write went to a copy that had been released, so it had no effect")
         if any(handle.fp8_gather is not None for handle in written):
             self.changed([])  # what was cast before is stale
@@ -105,3 +105,4 @@ class ShardedParams:
         torch.autograd.graph.increment_version([handle.versioned for handle in handles])
         for handle in handles:
             handle.version = handle.versioned._version
+            handle.outdate_copies()

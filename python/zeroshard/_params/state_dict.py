@@ -26,7 +26,7 @@ def gather(
     dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> OrderedDict[str, Any]:
     """Every rank must call it. Weights are fp32, unless ``dtypes`` has their key."""
-    weights.sync_writes()
+    weights.sync_for("state_dict")
     masters: dict[int, Tensor | None] = {}
     state: OrderedDict[str, Any] = OrderedDict()
     for key, entry in entries(model, weights).items():

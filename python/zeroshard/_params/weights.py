@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._bridge.layout import Bucket
-from .._bridge.tensors import checksum, export, freed, view
+from .._bridge.tensors import checksum, export, forbid, freed, view, with_own_storage
 from .._executors.base import Executor
 from .._ranks.world import World
 from .construction import new_handle
@@ -39,11 +39,13 @@ class Weights:
         self.index_of = {id(param): index for index, param in enumerate(self.params)}
         self.sharded = ShardedParams(world, core, executor, device)
         self._kept = {b: executor.kept(b) for b in self._layout.buckets if b.kept}
-        self._views = {
+        self._buffers = {
             place.index: tensor
             for bucket, (_, tensors) in self._kept.items()
             for place, tensor in zip(bucket.params, tensors, strict=True)
         }
+        # The model's aliases of those.
+        self._views = {index: with_own_storage(tensor) for index, tensor in self._buffers.items()}
         self._checksums: dict[Bucket, Tensor] = {}
 
     @classmethod
@@ -100,26 +102,48 @@ class Weights:
             if bucket.kept and (bucket.dtype != torch.float32 or self._executor.offloaded):
                 self._checksums[bucket] = checksum(self._kept[bucket][0])
 
-    def sync_writes(self) -> None:
+    def sync_writes(self, for_step: bool = False) -> None:
         """Takes over what the user has written to the model since the engine last did."""
         self.sharded.sync_writes(self.sharded.handles.values())
         for index, own in self._views.items():
-            param = self.params[index]
-            if param.data_ptr() != own.data_ptr():
-                if (param.shape, param.dtype, param.device) != (own.shape, own.dtype, own.device):
-                    raise RuntimeError(
-                        f"the parameter {self.names[index]} changed its shape, dtype or device "
-                        "after initialize; change the model before initialize"
-                    )
-                param.data = own.copy_(param.data)
-        if not self._checksums:
-            return
-        before = torch.stack(list(self._checksums.values()))
-        self._checksums = {bucket: checksum(self._kept[bucket][0]) for bucket in self._checksums}
-        differs = (before != torch.stack(list(self._checksums.values()))).tolist()
-        for bucket, written in zip(self._checksums, differs, strict=True):
-            for place in bucket.params if written else ():
+            if self.params[index].data_ptr() != own.data_ptr():
+                self._take_assigned(index)
+
+        def is_compared(bucket: Bucket) -> bool:
+            """Whether differences between the ranks' copies would be lost."""
+            is_used = not for_step or any(self.params[p.index].requires_grad for p in bucket.params)
+            return is_used and bucket.cut is not None and self._world.size > 1
+
+        buckets = [b for b in self._kept if b in self._checksums or is_compared(b)]
+        sums = [checksum(self._kept[bucket][0]) for bucket in buckets]
+        values = torch.stack([*sums, *self._checksums.values()]).tolist() if sums else []
+        now = dict(zip(buckets, values, strict=False))
+        before = dict(zip(self._checksums, values[len(sums) :], strict=True))
+        self._checksums = {b: s for b, s in zip(buckets, sums, strict=True) if b in before}
+        for bucket in before:
+            for place in bucket.params if now[bucket] != before[bucket] else ():
                 self._world.run(self._core.adopt(place.index, export(self._views[place.index])))
+        self._core.set_fingerprints([(b.index, now[b]) for b in buckets if is_compared(b)])
+
+    def _take_assigned(self, index: int) -> None:
+        """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
+        param, old = self.params[index], self._views[index]
+        if (param.shape, param.dtype, param.device) != (old.shape, old.dtype, old.device):
+            raise RuntimeError(
+                f"the parameter {self.names[index]} changed its shape, dtype or device after "
+                "initialize; change the model before initialize"
+            )
+        storage, value = old.untyped_storage(), param.data.clone()
+        if hasattr(storage, "_swap_data_ptr_"):
+            storage._swap_data_ptr_(storage.clone())
+        else:
+            forbid(storage, f"this data of {self.names[index]} was overwritten; clone it before")
+        param.data = self._views[index] = with_own_storage(self._buffers[index]).copy_(value)
+
+    def sync_for(self, call: str) -> None:
+        """The same before the weights are read from their owners. Every rank must call it."""
+        self.sync_writes()
+        self._world.run(self._core.check_replicas(call))
 
     def read(self, call: str, index: int) -> Tensor:
         """A parameter's whole master, on the CPU. Every rank must call it."""
@@ -133,6 +157,14 @@ class Weights:
         for index, value in values.items():
             self._executor.write(index, value)
         self._publish(call, values)
+
+    def publish_masters(self, call: str, pieces: Mapping[int, Tensor]) -> None:
+        """Publishes the ``pieces`` of masters that each rank has changed in place."""
+        for index, piece in pieces.items():
+            self._world.run(self._core.write_piece(index, export(piece.detach().clone())))
+        written = self._world.share(call, " ".join(map(str, pieces)))
+        if params := sorted({int(index) for own in written for index in own.split()}):
+            self._publish(call, params)
 
     @contextmanager
     def gathered(self, indices: list[int], source: int | None) -> Iterator[None]:
@@ -164,7 +196,7 @@ class Weights:
 
     def give_back(self, dtypes: Mapping[str, torch.dtype]) -> None:
         """Turns the parameters into plain ones again. Every rank must call it."""
-        self.sync_writes()
+        self.sync_for("destroy")
         self.sharded.release_all()
         for index, param in enumerate(self.params):
             dtype = dtypes.get(self.names[index], param.dtype)

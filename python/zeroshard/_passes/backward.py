@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +12,25 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import _core
 from .._bridge.log import logger
+from .._bridge.tensors import PlainTensors
 from .._executors.base import Executor
 from .._params.gradients import Gradients
 from .._params.parameter import no_override
 from .._params.sharded import in_backward
 from .._params.weights import Weights
 from .._ranks.world import World
+from .hooks import ScriptHooks
+
+
+class _Pass(NamedTuple):
+    weight: float | None
+    is_divided: bool  # whether its loss is already divided by the accumulation
+    scale: float  # the factor on its loss
 
 
 class Backward:
-    # The factor on the loss of the backward that `run` has started, which may pass through several
-    # engines.
-    _loss_factor: ClassVar[float] = 1.0
-    # Its weight, and whether its loss is divided by the accumulation.
-    _weight: ClassVar[tuple[float | None, bool] | None] = None
+    # The backward that `run` has started, which may pass through several engines.
+    _started: ClassVar[_Pass | None] = None
 
     def __init__(
         self,
@@ -35,7 +40,7 @@ class Backward:
         weights: Weights,
         context: Callable[[], AbstractContextManager[Any]] | None,
         scales_loss: bool,
-        untrained: set[int],
+        accumulation: int,
     ) -> None:
         self._world, self._core, self._executor = world, core, executor
         self._weights, self._sharded = weights, weights.sharded
@@ -48,10 +53,14 @@ class Backward:
         self.plain_is_divided = False
         # Those that gave gradients since the last step, and whether the one under way counts.
         self.plain_passes, self._is_uncounted = 0, False
+        self._scale = 1.0  # the factor on the loss of the pass under way
         self._noticed = -1  # the last run of autograd that the schedule has heard of
         # The end of a pass that `notice` began. It dies with a run of autograd that has failed.
         self._ending: weakref.ref[Callable[[], None]] | None = None
-        self._untrained, self._warned = untrained, set[str]()
+        # Gives the parameters outside the optimizer, once the engine knows of any change to that.
+        self.find_untrained: Callable[[], set[int]] = lambda: set(range(len(weights.params)))
+        self._untrained, self._warned = set[int](), set[str]()
+        self._script_hooks, self._accumulation = ScriptHooks(), accumulation
         self._losses: list[tuple[Tensor, float | None, bool]] = []
 
     def hook(self) -> list[RemovableHandle]:
@@ -63,29 +72,28 @@ class Backward:
             if (backward := engine_side()) is not None:
                 backward._arrive(index, param)
 
-        def expect(hooks: dict[int, Any], own: int, _: Tensor) -> None:
+        def expect(index: int, _: Tensor) -> None:
             """Autograd must find ``grad`` empty, and the script's hooks must see it before ours."""
-            if (backward := engine_side()) is not None and backward.gradients.are_shown:
+            if (backward := engine_side()) is not None:
                 backward.notice()
-            if len(hooks) > 1 and own in hooks:
-                hooks[own] = hooks.pop(own)
+                backward._script_hooks.arrange(index)
 
         handles = []
         for index, param in enumerate(self._weights.params):
             was_trained = param.requires_grad
             param.requires_grad_(True)
             ours = param.register_post_accumulate_grad_hook(partial(arrive, index))
-            hooks = param._post_accumulate_grad_hooks
-            handles += [ours, param.register_hook(partial(expect, hooks, ours.id))]
+            self._script_hooks.add(index, param._post_accumulate_grad_hooks, ours.id)
+            handles += [ours, param.register_hook(partial(expect, index))]
             param.requires_grad_(was_trained)
         return handles
 
     def run(self, loss: Tensor, weight: float | None, divided: bool, **options: Any) -> None:
         """Scales ``loss``, and runs its backward as one pass."""
         scale = self._core.progress()[2]
-        self._begin(weight, divided, scale)
+        self._begin(started := _Pass(weight, divided, scale))
         self.note_loss(loss, weight, divided)
-        Backward._loss_factor, Backward._weight = scale, (weight, divided)
+        Backward._started = started
         try:
             if loss.requires_grad:
                 with self._world.timed("backward"), (self.context or nullcontext)():
@@ -98,7 +106,7 @@ class Backward:
             self.abandon()
             raise
         finally:
-            Backward._loss_factor, Backward._weight = 1.0, None
+            Backward._started = None
         self._end()
 
     def run_plain(self, loss: Tensor, **options: Any) -> None:
@@ -113,37 +121,42 @@ class Backward:
         self._sharded.before_release()
         if self._ending is not None and self._ending() is None:
             self.abandon()
-        self.gradients.hide()
-        weight, divided = self._weight or (None, self.plain_is_divided)
-        if self._world.run(self._core.notice_backward(weight, divided, self._loss_factor)):
-            self._is_uncounted = self._weight is None
-            self._ending = weakref.ref(end := partial(self._end))
-            torch.autograd.Variable._execution_engine.queue_callback(end)
+        if self._core.is_in_backward():
+            return
+        self._begin(self._started or _Pass(None, self.plain_is_divided, 1.0), noticed=True)
+        self._is_uncounted = self._started is None
+        self._ending = weakref.ref(end := partial(self._end))
+        torch.autograd.Variable._execution_engine.queue_callback(end)
 
-    def _begin(self, weight: float | None, divided: bool, scale: float) -> None:
-        self._ending = None
+    def _begin(self, this: _Pass, noticed: bool = False) -> None:
+        self._ending, self._scale = None, this.scale
         self._sharded.before_release()
         self.gradients.hide()
-        self._world.run(self._core.begin_backward(weight, divided, scale))
+        self._untrained = self.find_untrained()
+        # What a weighted pass is worth beside the others is known only at the step.
+        is_plain, hooked = this.weight is None, self._script_hooks.hooked()
+        earlier = hooked.intersection(self._core.with_gradients()) if hooked and is_plain else ()
+        with PlainTensors():
+            before = {index: self.gradients.read(index) for index in sorted(earlier)}
+        share = 1 / self._accumulation if is_plain and not this.is_divided else 1
+        self._script_hooks.begin(before, share, this.scale)
+        self._world.run(self._core.begin_backward(*this, noticed))
 
     def _arrive(self, index: int, param: nn.Parameter) -> None:
         with no_override():
             gradient, param.grad = param.grad, None
+        gradient = self._script_hooks.result(index, gradient, self._weights.names[index])
         if gradient is None:
             return
-        self.notice()
         self.plain_passes += self._is_uncounted and self._ending is not None
         self._is_uncounted = False
-        if (
-            self._scales_loss
-            and in_backward()
-            and self._loss_factor == 1 < self._core.progress()[2]
-        ):
+        if self._scales_loss and in_backward() and self._scale == 1 < self._core.progress()[2]:
             advice = "so small fp16 gradients may be lost; call engine.backward(loss)"
             self._warn_once("unscaled", f"a backward ran without the loss scale, {advice}")
         if gradient.requires_grad:
             self.gradients.with_graph.add(index)
         if index in self._untrained:
+            self.gradients.dropped.add(index)
             name, advice = self._weights.names[index], "add it to the optimizer, or freeze it"
             self._warn_once("untrained", f"{name} has a gradient but is not trained; {advice}")
         with self._world.timed("reduce", "reduce"):
@@ -152,6 +165,7 @@ class Backward:
     def _end(self) -> None:
         self._ending = None
         self._sharded.before_release()
+        self._script_hooks.end()
         self._world.run(self._core.end_backward())
         self.gradients.show()
 
@@ -163,10 +177,11 @@ class Backward:
     def take_assigned(self) -> None:
         """Adds the gradients that the user has assigned to ``param.grad``, as one pass."""
         self.gradients.hide()
+        self.gradients.assign_zeros()
         with no_override():
             assigned = [(i, p) for i, p in enumerate(self._weights.params) if p.grad is not None]
         if assigned:
-            self._begin(None, self.plain_is_divided, 1.0)
+            self._begin(_Pass(None, self.plain_is_divided, 1.0))
             for index, param in reversed(assigned):
                 self._arrive(index, param)
             self._end()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,23 @@ from .._params.weights import Weights
 from .._ranks.world import World
 from .backward import Backward
 from .output import Output
+
+
+class _Hook(partial[None]):
+    """A copy of the model has nothing to do with the engine."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        return _ignore
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError(
+            "a model that belongs to an engine can't be pickled; save engine.state_dict(), or call "
+            "engine.save_16bit_model or engine.save_checkpoint"
+        )
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 class Forward:
@@ -44,8 +62,6 @@ class Forward:
         return hooks
 
     def _hooks(self, module: nn.Module, own: list[EngineHandle]) -> tuple[Callable[..., None], ...]:
-        """Plain functions, so that a deep copy of the model doesn't copy the engine with it."""
-
         @torch.compiler.disable
         def before(called: nn.Module, args: object) -> None:
             if called is module:
@@ -59,7 +75,7 @@ class Forward:
             if called is module:
                 self.leave(module, output)
 
-        return before, after
+        return _Hook(before), _Hook(after)
 
     def enter(self, caller: object) -> None:
         if in_backward():  # a recomputation

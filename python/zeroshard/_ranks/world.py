@@ -5,7 +5,7 @@ import socket
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
@@ -17,6 +17,7 @@ from .. import _core
 from .._bridge.log import logger
 from .._bridge.tensors import PlainTensors, export, view
 from .._core import Cause, Request
+from .collectives import before_collectives
 from .link import Failure, Link
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class World:
         if group not in cls._known:
             # Ranks may take long to start, whatever they then allow each other for a step.
             cls._known[group] = {False: cls(Link(group, max(seconds, 600)), None)}
+            before_collectives(group, lambda seconds: cls.current(group)._serve(seconds))
         worlds, current = cls._known[group], cls.current(group)
         lines = [f"{key}={value}" for key, value in (facts | {"transport": transport}).items()]
         if difference := current.run(current.core.first_difference("initialize", lines)):
@@ -151,6 +153,12 @@ class World:
         if isinstance(failure, Failure) and error is not None:
             raise error from None
         raise failure
+
+    def _serve(self, seconds: float) -> None:
+        usual = self.link.seconds
+        with suppress(_core.RanksError):
+            self.run(self.core.serve_before_collective(seconds))
+        self.link.seconds = usual
 
     def share(self, call: str, text: str) -> list[str]:
         """Gives every rank's text to every rank, once all have made ``call``."""

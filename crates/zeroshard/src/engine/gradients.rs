@@ -1,5 +1,6 @@
 //! The window's gradient as a script sees it: averaged over the ranks, and free of the loss scale.
 //!
+//! It stays readable after its step, until the next window has a gradient.
 //! Any rank may read it by itself, and the others answer from wherever they wait. Every rank must
 //! change it alike, so a change touches the shards only when the ranks have met and compared it.
 
@@ -25,7 +26,7 @@ impl Engine {
     /// The norm of each gradient. `order` is positive, and may be infinite.
     pub async fn grad_norms(&self, order: f32) -> Result<BTreeMap<usize, f64>> {
         let (answers, factor) = self.query(Query::Norms(order)).await?;
-        let (params, edits) = self.passes(|p| (p.ledger.params(), p.window.edits.clone()));
+        let (params, edits) = self.passes(|p| (p.ledger.visible(), p.window.edits.clone()));
         let norm = |(at, param): (usize, usize)| {
             let pieces = answers.iter().map(|norms| norms[at]);
             let whole = factor * numerics::norm(pieces, order);
@@ -47,8 +48,13 @@ impl Engine {
     async fn query(&self, query: Query) -> Result<(Vec<Vec<f32>>, f64)> {
         self.handle(Event::EndWindow).await?;
         let answers = self.driver().query(self.id, query).await?;
-        let (standings, answers): (Vec<Standing>, _) = answers.into_iter().unzip();
-        Ok((answers, self.grad_factor(&standings)?))
+        let (standings, answers): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
+        let answers = answers.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect();
+        if !self.passes(|passes| passes.ledger.is_empty()) {
+            return Ok((answers, self.grad_factor(&standings)?));
+        }
+        let gone = "Lamb's step has overwritten the gradients; read them before the step";
+        Ok((answers, self.spent_factor.ok_or_else(|| Error::Usage(gone.into()))?))
     }
 
     fn grad_factor(&self, standings: &[Standing]) -> Result<f64> {

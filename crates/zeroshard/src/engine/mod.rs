@@ -10,6 +10,7 @@
 mod checkpoint;
 mod fp8;
 mod gradients;
+mod groups;
 mod memory;
 mod moments;
 mod pass;
@@ -20,10 +21,11 @@ mod step;
 mod summary;
 mod writes;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 pub use self::step::Update;
-use crate::config::{Batch, Choice, Config, Settings};
+use crate::config::{Batch, Config, Settings};
 use crate::error::Result;
 use crate::executor::Executor;
 use crate::layout::{Layout, Param};
@@ -56,8 +58,18 @@ pub struct Engine {
     batch: Batch,
     layout: Arc<Layout>,
     runner: Runner,
+    /// Each parameter's group in the optimizer. The layout has those that it started with.
+    groups: Vec<Option<usize>>,
     updaters: Vec<Updater>,
     scheduled: bool,
+    /// The parameters whose saved state the last load left out, as the optimizer didn't have them.
+    unloaded: BTreeSet<usize>,
+    /// The 16-bit parameters whose weights were written, and whose masters have yet to follow.
+    written: BTreeSet<usize>,
+    /// The front end's checksums of buckets that stay whole.
+    fingerprints: Vec<(usize, i64)>,
+    /// What makes gradients of the sums that the last step has used, unless it overwrote them.
+    spent_factor: Option<f64>,
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
@@ -117,40 +129,6 @@ impl Engine {
     /// The factor by which the next loss must be scaled.
     pub fn loss_scale(&self) -> f64 {
         self.progress.scaler.scale
-    }
-
-    /// Each group's updater, as the next step will use it.
-    pub fn updaters(&self) -> Vec<Updater> {
-        let mut updaters = self.updaters.clone();
-        if let (true, Some(Choice::BuiltIn(schedule))) =
-            (self.scheduled, &self.settings().scheduler)
-        {
-            for (group, updater) in updaters.iter_mut().enumerate() {
-                updater.follow(|base| schedule.at(self.schedule_steps(), group, base));
-            }
-        }
-        updaters
-    }
-
-    /// Replaces the updaters of all groups.
-    pub fn set_updaters(&mut self, updaters: Vec<Updater>) {
-        self.updaters = updaters;
-    }
-
-    /// The updater of `param`'s group, if it has one.
-    fn updater(&self, param: usize) -> Option<&Updater> {
-        self.updaters.get(self.layout.params[param].group?)
-    }
-
-    /// The same, unless `param` has been frozen from the start, and so has no training state.
-    fn trained_by(&self, param: usize) -> Option<&Updater> {
-        self.updater(param).filter(|_| !self.is_untouched(param))
-    }
-
-    /// Whether `param` is not trained and never was.
-    fn is_untouched(&self, param: usize) -> bool {
-        let spec = &self.layout.params[param];
-        (spec.frozen || spec.group.is_none()) && self.progress.counts[param] == 0
     }
 
     fn driver(&self) -> async_lock::MutexGuard<'_, Driver> {

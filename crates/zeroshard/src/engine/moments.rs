@@ -1,9 +1,10 @@
-//! The state of our own optimizers as a script sees it. One rank may read it, and all must write.
+//! The optimizer's state as a script sees it. One rank may read it, and all must write.
 
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::{Floats, MOMENTS};
 
 use super::Engine;
+use super::state::floats;
 use crate::error::{Error, Result};
 use crate::schedule::Query;
 
@@ -25,7 +26,20 @@ impl Engine {
     pub async fn read_moment(&self, param: usize, name: &str) -> Result<Vec<f32>> {
         let query = Query::Moment(param, number_of(name)?);
         let answers = self.driver().query(self.id, query).await?;
-        Ok(answers.into_iter().flat_map(|(_, piece)| piece).collect())
+        Ok(answers.iter().flat_map(|(_, piece)| floats(piece)).collect())
+    }
+
+    /// What each owner of `param` has under `name` in the front end's own optimizer, in the order of
+    /// their pieces. With no name they give an outline.
+    pub async fn read_foreign(&self, param: usize, name: Option<String>) -> Result<Vec<Vec<u8>>> {
+        let answers = self.driver().query(self.id, Query::Foreign(param, name)).await?;
+        Ok(answers.into_iter().map(|(_, bytes)| bytes).filter(|bytes| !bytes.is_empty()).collect())
+    }
+
+    /// Checks that all ranks are about to write the same to that optimizer's state of `param`.
+    pub async fn check_foreign_write(&self, param: usize, hash: i64) -> Result<()> {
+        let what = format!("state of {}", self.layout.params[param].name);
+        check_alike(&self.together(CALL).share(&(param, 0_usize, hash as u64)).await?, &what)
     }
 
     /// Replaces one moment by `whole`, which every rank must give alike.

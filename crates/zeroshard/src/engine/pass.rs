@@ -18,8 +18,11 @@ impl Engine {
     pub async fn handle_with(&self, event: Event, gradients: &mut Vec<Gradient<'_>>) -> Result<()> {
         gradients.iter().try_for_each(|gradient| self.check(gradient))?;
         let is_edited = || self.passes(|passes| !passes.window.edits.is_empty());
-        if matches!(event, Event::BeginBackward { .. }) && is_edited() {
-            self.exchange_edits().await?;
+        if matches!(event, Event::BeginBackward { .. }) {
+            match is_edited() {
+                true => self.exchange_edits().await?,
+                false => self.drive(&mut self.driver(), Event::BeforeBackward, gradients).await?,
+            }
         }
         self.drive(&mut self.driver(), event, gradients).await
     }
@@ -50,19 +53,15 @@ impl Engine {
         (self.loss_scale() / scale) as f32
     }
 
+    /// Whether a backward pass is under way.
+    pub fn is_in_backward(&self) -> bool {
+        matches!(self.passes(|passes| passes.phase()), Phase::Backward { .. })
+    }
+
     /// Starts a backward pass whose loss was multiplied by `scale`.
     pub async fn begin_backward(&self, weight: Weight, scale: f64) -> Result<()> {
         let rescale = self.rescale(scale);
         self.handle(Event::BeginBackward { weight, rescale, noticed: false }).await
-    }
-
-    /// The same for a backward that the front end came upon. Returns whether it is a new pass.
-    pub async fn notice_backward(&self, weight: Weight, scale: f64) -> Result<bool> {
-        if matches!(self.passes(|passes| passes.phase()), Phase::Backward { .. }) {
-            return Ok(false);
-        }
-        let rescale = self.rescale(scale);
-        self.handle(Event::BeginBackward { weight, rescale, noticed: true }).await.map(|()| true)
     }
 
     /// Assembles the buckets of a gather on the host, for a front end that drops them by itself.

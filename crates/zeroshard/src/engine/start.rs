@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::groups::check_offload;
 use super::{Engine, Model, Progress};
-use crate::config::{Batch, Choice, Config, Offload, Settings, TransportKind};
+use crate::config::{Batch, Choice, Config, Settings, TransportKind};
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::layout::{Layout, Mesh, Param};
 use crate::memory::{Claim, Headroom, Job, Runner, refusal};
 use crate::monitor::Monitor;
+use crate::numerics::Scaler;
 use crate::numerics::fp8::Scales;
-use crate::numerics::{Scaler, Updater};
 use crate::ranks::World;
 use crate::schedule::{Passes, Policy};
 use crate::store::{Access, Store};
@@ -92,10 +93,15 @@ impl Engine {
             id,
             config: config.clone(),
             batch,
+            groups: layout.params.iter().map(|param| param.group).collect(),
             layout,
             runner,
             updaters,
             scheduled,
+            unloaded: Default::default(),
+            written: Default::default(),
+            fingerprints: Vec::new(),
+            spent_factor: None,
             progress: Progress { steps: 0, skipped: 0, scaler, counts },
             first_skip: None,
             fp8,
@@ -125,7 +131,7 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
     }
     let (asked, transport) =
         (format!("{:?}", settings.transport).to_lowercase(), world.facts.transport);
-    let offloads = [&settings.offload_optimizer, &settings.offload_param];
+    check_offload(settings, &model.updaters)?;
     let problem = if settings.transport != TransportKind::Auto && asked != transport {
         format!(
             "zeroshard.transport is \"{asked}\", but these ranks talk over \"{transport}\"; set it to \"auto\""
@@ -134,14 +140,6 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
         format!(
             "zeroshard.reproducible needs shared memory, but these ranks talk over \"{transport}\", \
              which promises equal results only to rounding; turn it off, or run on one machine's CPUs"
-        )
-    } else if offloads.iter().any(|to| matches!(to, Offload::Nvme { .. }))
-        && let Some(Updater::Foreign { name, .. }) =
-            model.updaters.iter().find(|u| u.hyper().is_none())
-    {
-        format!(
-            "{name}, as configured, keeps its state in memory, so it can't be offloaded to nvme; use \
-             Adam, AdamW, SGD, Adagrad, Lion or Lamb, or offload to \"cpu\""
         )
     } else if settings.fp8.enabled && !model.params.iter().any(|param| param.fp8) {
         "zeroshard.fp8 is enabled, but the model has no layer for it: a linear layer whose sizes are \

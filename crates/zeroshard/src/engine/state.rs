@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use zeroshard_kernels::Floats;
 
 use super::Engine;
+use super::writes::follow;
 use crate::error::{Error, Result};
 use crate::schedule::{Edit, Passes};
 use crate::store::{GRAD, MASTER, Region, WEIGHT};
@@ -52,7 +53,12 @@ impl Engine {
 
     /// This rank's piece of a parameter's state `name`, in fp32.
     pub(super) async fn read_piece(&self, param: usize, name: &'static str) -> Result<Vec<f32>> {
-        self.execute(async |executor| executor.read(param, name).await).await
+        let mut piece = self.execute(async |executor| executor.read(param, name).await).await?;
+        if name == MASTER && self.written.contains(&param) {
+            let weights = self.execute(async |executor| executor.read(param, WEIGHT).await).await?;
+            follow(&mut piece, &weights, self.layout.params[param].dtype);
+        }
+        Ok(piece)
     }
 
     /// Writes a weight whose `values` one rank has, and the others pass empty.
@@ -81,9 +87,14 @@ impl Engine {
         if self.layout.bucket_of(param).cut.is_none() {
             return Ok(piece);
         }
+        self.join_pieces(param, &piece).await
+    }
+
+    /// The whole that every rank's `piece` of a sharded `param` makes. The ranks must have met.
+    pub(super) async fn join_pieces(&self, param: usize, piece: &[f32]) -> Result<Vec<f32>> {
         // In every layout, a higher rank's piece comes later.
         let mut whole = Vec::with_capacity(self.layout.params[param].numel());
-        let pieces = self.driver().exchange(bytemuck::cast_slice(&piece)).await?;
+        let pieces = self.driver().exchange(bytemuck::cast_slice(piece)).await?;
         pieces
             .into_iter()
             .take(self.layout.mesh.shard)
@@ -132,6 +143,6 @@ impl Engine {
     }
 }
 
-fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
+pub(super) fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes))
 }

@@ -1,6 +1,7 @@
 //! The optimizer step: meet, measure the gradient, skip or update, and publish the new weights.
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::{Rule, Squares, Step};
 
 use super::Engine;
@@ -35,6 +36,9 @@ struct Intent {
     ends: bool,
     amaxes: Vec<f32>,
     edits: Edits,
+    /// Hashes of which parameter is in which group, and of the weights that stay whole.
+    groups: u64,
+    replicas: u64,
 }
 
 /// What a rank finds when it looks at its gradients.
@@ -78,6 +82,8 @@ impl Engine {
             (!intent.share.joined || !edits.is_empty()).then_some((rank, edits))
         });
         let edits = self.common_edits(edits);
+        let replicas_differ = intents.iter().any(|intent| intent.replicas != intents[0].replicas);
+        let regrouped = intents.iter().position(|intent| intent.groups != intents[0].groups);
         let (shares, updaters): (Vec<Share>, Vec<Vec<Updater>>) =
             intents.into_iter().map(|intent| (intent.share, intent.updaters)).unzip();
         let window = self.passes(|passes| passes.window.reset());
@@ -89,6 +95,16 @@ impl Engine {
         let scale = self.fold_edits(edits.as_ref().unwrap_or(&Edits::new())).await?;
         let (params, findings) = self.measure(window.loss).await?;
         edits?;
+        if replicas_differ {
+            self.check_replicas(STEP).await?;
+        }
+        if let Some(other) = regrouped {
+            return Err(Error::Ranks(format!(
+                "the step was dropped, because the optimizers of rank 0 and rank {other} have \
+                 different parameters; change the groups alike on every rank, and not inside join"
+            )));
+        }
+        self.merge_writes().await?;
         let updaters = common_updaters(&shares, updaters)?;
         let loss_scale = self.loss_scale();
         let weight = window.divisor(&shares)?;
@@ -107,7 +123,21 @@ impl Engine {
         let lr = updaters.first().and_then(Updater::lr).unwrap_or(0.0);
         let report =
             StepReport { step: self.progress.steps, loss, lr, grad_norm, loss_scale, skipped };
-        Ok(Some(Update { report, params, grad_scale: (scale / (divisor * clip)) as f32, updaters }))
+        let update =
+            Update { report, params, grad_scale: (scale / (divisor * clip)) as f32, updaters };
+        self.spent_factor = self.factor_after(&update);
+        Ok(Some(update))
+    }
+
+    /// What makes gradients of the sums once `update` is applied. The front end scales them in place.
+    fn factor_after(&self, update: &Update) -> Option<f64> {
+        let on_host = self.driver().executor(self.id).store.is_some();
+        match update.updaters.first().and_then(Updater::hyper).map(|hyper| hyper.rule) {
+            _ if update.params.is_empty() => Some(update.grad_scale.into()),
+            Some(_) if on_host => Some(update.grad_scale.into()),
+            Some(Rule::Lamb { .. }) => None,
+            _ => Some(1.0),
+        }
     }
 
     /// Returns every rank's intent, or `None` if the window goes on. Inside a window the ranks meet
@@ -127,6 +157,8 @@ impl Engine {
                 share: Share { joined, ..share },
                 updaters: self.updaters(),
                 ends,
+                groups: hash(&self.groups),
+                replicas: hash(&self.fingerprints),
                 amaxes,
                 edits: self.passes(|passes| passes.window.edits.clone()),
             };
@@ -153,8 +185,10 @@ impl Engine {
 
     /// Closes the window. Returns the parameters that have gradients, and every rank's finding.
     async fn measure(&self, loss: Option<f64>) -> Result<(Vec<usize>, Vec<Finding>)> {
-        let (disorder, params) =
+        let (disorder, mut params) =
             self.passes(|passes| (passes.ledger.disorder, passes.ledger.close()));
+        // One may have left the optimizer since its backward.
+        params.retain(|&param| self.groups[param].is_some());
         let mut counted = params.clone();
         counted.retain(|&param| self.layout.counts(param, self.world.rank()));
         let (squares, fault) =
@@ -177,8 +211,7 @@ impl Engine {
     pub async fn update(&self, update: &Update) -> Result<()> {
         let (mut steps, mut foreign) = (Vec::new(), Vec::new());
         for &param in &update.params {
-            let group = self.layout.params[param].group;
-            match group.and_then(|group| update.updaters.get(group)?.hyper()) {
+            match self.groups[param].and_then(|group| update.updaters.get(group)?.hyper()) {
                 Some(hyper) => {
                     let (count, grad_scale) = (self.progress.counts[param], update.grad_scale);
                     steps.push((param, Step { hyper, count, grad_scale, trust: 1.0 }));
@@ -186,7 +219,7 @@ impl Engine {
                 None => foreign.push(param),
             }
         }
-        steps.sort_by_key(|(param, step)| (self.layout.params[*param].group, step.count));
+        steps.sort_by_key(|(param, step)| (self.groups[*param], step.count));
         let is_lamb = |(_, step): &mut (usize, Step)| matches!(step.hyper.rule, Rule::Lamb { .. });
         let lambs = steps.extract_if(.., is_lamb).collect();
         steps.extend(self.with_trust_ratios(lambs).await?);
@@ -220,6 +253,10 @@ impl Engine {
         self.monitor.iter_mut().for_each(|monitor| monitor.record(&update.report));
         Ok(update.report)
     }
+}
+
+fn hash(value: &impl Serialize) -> u64 {
+    xxh3_64(&postcard::to_stdvec(value).expect("it is plain data"))
 }
 
 /// The updaters of the ranks that still have batches, which must agree.

@@ -54,6 +54,13 @@ impl Mailbox {
         pause.await
     }
 
+    /// Sends a request whose answer may have any length.
+    pub(crate) async fn ask_any(&self, engine: Option<usize>, request: Request) -> Answer {
+        self.send(engine, request);
+        self.deliver().await;
+        lock(&self.0).answer.take().unwrap_or_else(|| Box::new([]))
+    }
+
     /// Sends a request whose answer has `len` bytes.
     pub(crate) async fn ask(
         &self,
@@ -61,9 +68,7 @@ impl Mailbox {
         request: Request,
         len: usize,
     ) -> Result<Answer> {
-        self.send(engine, request);
-        self.deliver().await;
-        let answer = lock(&self.0).answer.take().unwrap_or_else(|| Box::new([]));
+        let answer = self.ask_any(engine, request).await;
         match (*answer).as_ref().len() {
             got if got == len => Ok(answer),
             got => Err(Error::Setup(format!("the executor gave {got} bytes where {len} were due"))),

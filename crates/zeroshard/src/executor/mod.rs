@@ -197,23 +197,28 @@ impl Executor {
 
     /// This rank's answer to `query`, when `params` have gradients. Of ranks that have the same piece,
     /// one answers for it.
-    pub async fn answer(&mut self, query: Query, params: &[usize]) -> Result<Vec<f32>> {
+    pub async fn answer(&mut self, query: Query, params: &[usize]) -> Result<Vec<u8>> {
         let (layout, rank) = (Arc::clone(&self.layout), self.rank);
         let counts = |param: usize| {
             layout.counts(param, rank) && !layout.piece(param, rank).range.is_empty()
         };
-        let order = match query {
-            Query::Whole(param) if counts(param) => return self.read(param, GRAD).await,
-            Query::Moment(param, nth) if counts(param) => {
-                return self.read(param, MOMENTS[nth]).await;
+        let floats = match query {
+            Query::Whole(param) if counts(param) => self.read(param, GRAD).await?,
+            Query::Moment(param, nth) if counts(param) => self.read(param, MOMENTS[nth]).await?,
+            Query::Foreign(param, name) if counts(param) => {
+                let request = Request::ReadForeign { param, name };
+                let answer = self.mailbox.ask_any(Some(self.engine), request).await;
+                return Ok((*answer).as_ref().to_vec());
             }
-            Query::Whole(_) | Query::Moment(..) => return Ok(Vec::new()),
-            Query::Norms(order) => order,
+            Query::Whole(_) | Query::Moment(..) | Query::Foreign(..) => Vec::new(),
+            Query::Norms(order) => {
+                let own: Vec<_> = params.iter().copied().filter(|&param| counts(param)).collect();
+                let mut norms = self.grad_norms(own, order).await?.into_iter();
+                let next = |&param: &usize| counts(param).then(|| norms.next()).flatten();
+                params.iter().map(next).map(Option::unwrap_or_default).collect()
+            }
         };
-        let own: Vec<_> = params.iter().copied().filter(|&param| counts(param)).collect();
-        let mut norms = self.grad_norms(own, order).await?.into_iter();
-        let next = |&param: &usize| counts(param).then(|| norms.next()).flatten().unwrap_or(0.0);
-        Ok(params.iter().map(next).collect())
+        Ok(bytemuck::cast_slice(&floats).to_vec())
     }
 
     async fn grad_norms(&mut self, params: Vec<usize>, order: f32) -> Result<Vec<f32>> {
@@ -239,7 +244,7 @@ impl Executor {
         if let Some(store) = &mut self.store {
             return store.lamb_moments(steps);
         }
-        let request = Request::LambMoments { batches: Batch::all(&self.layout, steps) };
+        let request = Request::LambMoments { batches: Batch::all(steps) };
         let norms = self.ask(request, 2 * steps.len()).await?;
         Ok(norms.as_chunks().0.iter().map(|norms| norms.map(Squares::of_norm)).collect())
     }
@@ -248,9 +253,7 @@ impl Executor {
     pub fn update(&mut self, steps: &[(usize, Step)], foreign: Vec<usize>) -> Result<()> {
         match &mut self.store {
             Some(store) => store.cast_masters(&foreign).and_then(|()| store.update(steps))?,
-            None => {
-                self.send(Request::Update { batches: Batch::all(&self.layout, steps), foreign })
-            }
+            None => self.send(Request::Update { batches: Batch::all(steps), foreign }),
         }
         Ok(())
     }
@@ -282,6 +285,16 @@ impl Executor {
         match &self.store {
             Some(store) => store.read(param, name),
             None => self.ask(Request::Read { param, name }, len).await,
+        }
+    }
+
+    /// This rank's whole copy of a weight that stays whole.
+    pub async fn read_replica(&mut self, param: usize) -> Result<Vec<f32>> {
+        match self.on_host() {
+            Some((_, store)) => Ok(store.replica(param)),
+            None => {
+                self.ask(Request::ReadReplica { param }, self.layout.params[param].numel()).await
+            }
         }
     }
 

@@ -6,7 +6,6 @@ use serde::Serialize;
 use zeroshard_kernels::{Dtype, Hyper, Step};
 
 use super::Lease;
-use crate::layout::Layout;
 
 /// One piece of work for the front end. Where it says "answer", the engine waits for a tensor.
 #[allow(missing_docs)]
@@ -42,7 +41,8 @@ pub enum Request {
     Norms { params: Vec<usize>, order: f32 },
     /// Advance Lamb's moments. Answer with the norms of each piece and of its coming update.
     LambMoments { batches: Vec<Batch> },
-    /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype.
+    /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype. But
+    /// for Lamb, it leaves the gradients multiplied by `grad_scale`.
     Update { batches: Vec<Batch>, foreign: Vec<usize> },
     /// Make the new weights of `buckets` what the model sees.
     Publish { buckets: Vec<usize> },
@@ -50,6 +50,11 @@ pub enum Request {
     Amaxes { params: Vec<usize> },
     /// Answer with this rank's piece of some state, in fp32.
     Read { param: usize, name: &'static str },
+    /// Answer with this rank's whole copy of a weight that stays whole, in fp32.
+    ReadReplica { param: usize },
+    /// Answer with bytes of any length: one part of the state of the front end's own optimizer, or
+    /// with no `name` an outline of it.
+    ReadForeign { param: usize, name: Option<String> },
     /// Overwrite this rank's piece of some state, and answer with nothing.
     Write { param: usize, name: &'static str, dtype: Dtype, bytes: Vec<u8> },
 }
@@ -70,9 +75,9 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Each run of `steps` that is of one group and has had as many updates.
-    pub(super) fn all(layout: &Layout, steps: &[(usize, Step)]) -> Vec<Self> {
-        let key = |(param, step): &(usize, Step)| (layout.params[*param].group, step.count);
+    /// Each run of `steps` that have the same settings and have had as many updates.
+    pub(super) fn all(steps: &[(usize, Step)]) -> Vec<Self> {
+        let key = |(_, step): &(usize, Step)| (step.hyper, step.count);
         let batch = |steps: &[(usize, Step)]| {
             let Step { hyper, count, grad_scale, .. } = steps[0].1;
             let (params, trusts) = steps.iter().map(|(param, step)| (*param, step.trust)).unzip();

@@ -13,7 +13,7 @@ pub struct Param {
     pub shape: Vec<usize>,
     /// The format that the model computes with.
     pub dtype: Dtype,
-    /// Its group in the optimizer, or `None` if it is never trained.
+    /// The optimizer's group that it starts in, if any.
     pub group: Option<usize>,
     /// Whether it starts out untrained. It then costs only its weights, until a gradient arrives.
     pub frozen: bool,

@@ -16,6 +16,8 @@ pub enum Updater {
         name: String,
         /// Its learning rate, if it has one.
         lr: Option<f64>,
+        /// The other settings that the script has changed since the last step, in its own words.
+        changes: String,
     },
 }
 

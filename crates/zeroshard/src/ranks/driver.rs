@@ -82,14 +82,14 @@ impl Driver {
     }
 
     /// Every rank's answer to a `query` about an engine.
-    pub async fn query(
-        &mut self,
-        engine: usize,
-        query: Query,
-    ) -> Result<Vec<(Standing, Vec<f32>)>> {
+    pub async fn query(&mut self, engine: usize, query: Query) -> Result<Vec<(Standing, Vec<u8>)>> {
         QUERY.clone_into(&mut self.call);
         let commands = self.schedule.query(engine, query);
-        self.run(commands, &mut Vec::new()).await?.iter().map(|answer| decode(answer)).collect()
+        let split = |answer: Vec<u8>| {
+            let (standing, bytes) = postcard::take_from_bytes(&answer).map_err(unreadable)?;
+            Ok((standing, bytes.to_vec()))
+        };
+        self.run(commands, &mut Vec::new()).await?.into_iter().map(split).collect()
     }
 
     /// Carries out `commands`, and those that their rounds lead to. Returns the payloads of a meeting,
@@ -134,9 +134,9 @@ impl Driver {
                     continue;
                 }
                 Command::Answer(engine, Answering { query, asked, standing }) => {
-                    let params = self.schedule.engine(engine).ledger.params();
+                    let params = self.schedule.engine(engine).ledger.visible();
                     let own = self.executor(engine).answer(query, &params).await;
-                    let own = encode(&(standing, self.guard(own)?));
+                    let own = [encode(&standing), self.guard(own)?].concat();
                     let answers = self.exchange(&own).await?;
                     if asked {
                         payloads = answers;
@@ -176,6 +176,10 @@ impl Driver {
         Ok(exchange.messages)
     }
 
+    pub fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
     fn check(&self) -> Result<()> {
         self.broken.clone().map_or(Ok(()), Err)
     }
@@ -213,7 +217,12 @@ fn encode<T: Serialize>(value: &T) -> Vec<u8> {
 }
 
 fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
-    postcard::from_bytes(message).map_err(|_| {
-        Error::Ranks("a rank sent a message that can't be read; install one version of zeroshard on all ranks".into())
-    })
+    postcard::from_bytes(message).map_err(unreadable)
+}
+
+fn unreadable(_: postcard::Error) -> Error {
+    Error::Ranks(
+        "a rank sent a message that can't be read; install one version of zeroshard on all ranks"
+            .into(),
+    )
 }

@@ -147,6 +147,22 @@ impl World {
         Together { world: self, engine: None, call }
     }
 
+    /// Serves the other ranks until all have come to a collective of the user's own, in which this
+    /// one would serve nobody. It leaves failures for that collective, or a later call, to report.
+    #[doc(hidden)]
+    pub async fn serve_before_collective(&self, timeout: Duration) {
+        let mut driver = self.driver();
+        // All ranks follow a script or none does, and a round would end it.
+        if driver.schedule.following().is_some() {
+            return;
+        }
+        let usual = driver.timeout;
+        driver.set_timeout(timeout.max(usual));
+        // Where the calls didn't match, the other ranks have an error, and may yet come here.
+        while !driver.is_broken() && driver.meet(None, "a collective", &()).await.is_err() {}
+        driver.set_timeout(usual);
+    }
+
     /// Tells the other ranks that this one gives up, unless it is in the middle of a call.
     #[doc(hidden)]
     pub fn abort(&self, message: &str) {

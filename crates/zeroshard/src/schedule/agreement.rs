@@ -25,6 +25,8 @@ pub(super) enum Call {
     Gather(usize),
     /// To return to the user's code, where this rank serves nobody.
     LeaveForward,
+    /// To add to sums that the rank holds back, once no other rank is reading them.
+    EnterBackward,
     Reduce(Offer),
     LeaveBackward(Pass),
     Query(Query),
@@ -60,7 +62,7 @@ impl Call {
         match self {
             Call::Gather(_) => "a gather of weights",
             Call::LeaveForward => "forward",
-            Call::Reduce(_) | Call::LeaveBackward(_) => "backward",
+            Call::EnterBackward | Call::Reduce(_) | Call::LeaveBackward(_) => "backward",
             Call::Query(_) => QUERY,
             Call::Meet { name, .. } => name,
         }
@@ -68,7 +70,7 @@ impl Call {
 }
 
 /// A query must see the gradients of the passes before it and no others, so only a flush of held
-/// sums goes before it. Without one, it picks the first of: a gather; leaving forward; a reduce
+/// sums goes before it. Without one, it picks the first of: a gather; leaving forward or entering backward; a reduce
 /// (earliest pass, then last unit); leaving backward; a call of all ranks. Taking the last unit
 /// first makes ranks that skip layers wait for the others, which keeps every sum in (pass, rank)
 /// order.
@@ -91,8 +93,10 @@ pub(super) fn agree(wants: &[Want], gone: &BTreeMap<usize, usize>) -> Result<Vec
         _ => None,
     };
     let queries = ranks(&|want| matches!(want.call, Call::Query(_)));
+    let flushes = |want: &Want| matches!(&want.call, Call::Reduce(offer) if offer.flush);
+    // A query may follow a flush, and must not find the next pass in the sums.
+    let may_enter = !wants.iter().any(flushes);
     if !queries.is_empty() {
-        let flushes = |want: &Want| matches!(&want.call, Call::Reduce(offer) if offer.flush);
         let first = wants.iter().filter(|want| flushes(want)).filter_map(order).min();
         return Ok(first.map_or(queries, |_| ranks(&|want| flushes(want) && order(want) == first)));
     }
@@ -103,7 +107,7 @@ pub(super) fn agree(wants: &[Want], gone: &BTreeMap<usize, usize>) -> Result<Vec
     };
     let choices: [&dyn Fn(&Want) -> bool; 4] = [
         &|want| matches!(want.call, Call::Gather(_)),
-        &|want| want.call == Call::LeaveForward,
+        &|want| want.call == Call::LeaveForward || (want.call == Call::EnterBackward && may_enter),
         &|want| matches!(want.call, Call::LeaveBackward(done) if is_behind(want, done)),
         &|want| first.is_some() && order(want) == first,
     ];

@@ -40,13 +40,16 @@ pub(crate) struct Ledger {
     last: Vec<Option<(Pass, usize)>>,
     /// Which parameters some rank had a gradient for. Under a script the others sum to zero.
     present: Vec<bool>,
+    /// Those of the window before.
+    spent: Vec<usize>,
     /// The first parameter, and the rank, whose gradient came out of (pass, rank) order.
     pub disorder: Option<(usize, usize)>,
 }
 
 impl Ledger {
     pub(super) fn new(params: usize) -> Self {
-        Self { last: vec![None; params], present: vec![false; params], disorder: None }
+        let (last, present) = (vec![None; params], vec![false; params]);
+        Self { last, present, spent: Vec::new(), disorder: None }
     }
 
     /// Enters `offers`, which are in rank order, and returns the sums to make. This rank has
@@ -100,6 +103,16 @@ impl Ledger {
         (0..self.last.len()).filter(|&param| self.has(param)).collect()
     }
 
+    /// Whether the window has no gradient yet, so that a script still sees those of the last.
+    pub fn is_empty(&self) -> bool {
+        !self.present.contains(&true)
+    }
+
+    /// The parameters whose gradient a script sees.
+    pub fn visible(&self) -> Vec<usize> {
+        if self.is_empty() { self.spent.clone() } else { self.params() }
+    }
+
     /// Forgets the gradient of `param`. All ranks must have met.
     pub fn clear(&mut self, param: usize) {
         (self.last[param], self.present[param]) = (None, false);
@@ -108,7 +121,7 @@ impl Ledger {
     /// Ends the window, and returns the parameters that have a gradient.
     pub fn close(&mut self) -> Vec<usize> {
         let present = self.params();
-        *self = Self::new(self.last.len());
+        *self = Self { spent: present.clone(), ..Self::new(self.last.len()) };
         present
     }
 }

@@ -43,7 +43,9 @@ pub enum Event {
         /// Whether a backward may follow, which would start with the weights that were used last.
         keep: bool,
     },
-    /// A backward pass begins.
+    /// A backward pass is about to begin, and other ranks may still be reading the last one's sums.
+    BeforeBackward,
+    /// It begins.
     BeginBackward {
         /// What it weighs in its step.
         weight: Weight,
@@ -117,6 +119,8 @@ pub(crate) struct Message {
     want: Want,
     /// The engines that it has dropped since the last round.
     dropped: Vec<usize>,
+    /// Those for which it holds back sums that it could offer now.
+    holding: Vec<usize>,
     note: Note,
 }
 
@@ -211,7 +215,10 @@ impl Schedule {
                         let (dropped, note) =
                             (std::mem::take(&mut self.dropped), self.scripts.note());
                         self.waiting = Some(want.clone());
-                        self.commands.push(Command::Exchange(Message { want, dropped, note }));
+                        let holding = self.engines.values().filter(|passes| passes.can_flush());
+                        let holding = holding.map(|passes| passes.engine).collect();
+                        let message = Message { want, dropped, holding, note };
+                        self.commands.push(Command::Exchange(message));
                         break;
                     }
                 },
@@ -236,20 +243,38 @@ impl Schedule {
 
     /// Takes every rank's message. All ranks see the same ones, and so come to the same decision.
     pub fn round(&mut self, messages: Vec<Message>) -> Result<Vec<Command>> {
-        let (mut wants, mut notes) = (Vec::new(), Vec::new());
-        for (rank, Message { want, dropped, note }) in messages.into_iter().enumerate() {
+        let (mut wants, mut notes, mut held) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, Message { want, dropped, holding, note }) in messages.into_iter().enumerate() {
             dropped.into_iter().for_each(|engine| _ = self.gone.entry(engine).or_insert(rank));
             wants.push(want);
+            held.extend(holding);
             notes.push(note);
         }
         if let Some((engine, params)) = self.scripts.close(&notes) {
             self.engine(engine).ledger.mark_present(params);
         }
         let served = agree(&wants, &self.gone).map_err(Error::Ranks)?;
-        if !self.scripts.open(self.rank, &wants, &notes, &served) {
+        let asks = |&rank: &usize| match &wants[rank] {
+            Want { engine, call: Call::Query(Query::Norms(_) | Query::Whole(_)) } => *engine,
+            _ => None,
+        };
+        if let Some(engine) = served.iter().filter_map(asks).find(|engine| held.contains(engine)) {
+            self.flush_first(engine)?;
+        } else if !self.scripts.open(self.rank, &wants, &notes, &served) {
             self.serve(wants, &served);
         }
         Ok(self.advance())
+    }
+
+    /// Another rank is asking about gradients, so those that this one holds back go before its want.
+    fn flush_first(&mut self, engine: usize) -> Result<()> {
+        if self.engine(engine).can_flush() {
+            let mut todo = self.engine(engine).handle(Event::EndWindow)?;
+            todo.extend(self.waiting.take().map(|want| Todo::Want(want, None)));
+            todo.append(&mut self.todo);
+            self.todo = todo;
+        }
+        Ok(())
     }
 
     /// Does what the `served` ranks want, which is all of one kind.
@@ -261,13 +286,13 @@ impl Schedule {
                 (Some(engine), &Call::Gather(number)) => {
                     *gathers.entry((engine, number)).or_default() |= rank == self.rank;
                 }
-                (Some(engine), &Call::Query(query)) if !wants[..rank].contains(&wants[rank]) => {
+                (Some(engine), Call::Query(query)) if !wants[..rank].contains(&wants[rank]) => {
                     let own = &wants[self.rank];
                     let joined = own.engine == Some(engine) && own.call.name() == JOIN;
                     let (asked, standing) =
                         (*own == wants[rank], self.engine(engine).standing(joined));
-                    self.commands
-                        .push(Command::Answer(engine, Answering { query, asked, standing }));
+                    let answering = Answering { query: query.clone(), asked, standing };
+                    self.commands.push(Command::Answer(engine, answering));
                 }
                 (_, Call::Reduce(offer)) => offers.push((rank, offer)),
                 (_, Call::Meet { payload, .. }) => payloads.push(payload.clone()),

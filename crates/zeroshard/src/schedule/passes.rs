@@ -60,6 +60,8 @@ pub(crate) struct Passes {
     pub window: Window,
     pub ledger: Ledger,
     pub residency: Residency,
+    /// Which parameters the optimizer has. The gradients of the others are dropped.
+    pub trained: Vec<bool>,
     /// Whether the script has overwritten a gradient of this window that had overflowed.
     pub overflowed: bool,
     phase: Phase,
@@ -81,6 +83,7 @@ impl Passes {
             window: Window::new(policy.accumulation),
             ledger: Ledger::new(layout.params.len()),
             residency: Residency::new(layout),
+            trained: layout.params.iter().map(|param| param.group.is_some()).collect(),
             overflowed: false,
             phase: Phase::Idle,
             passes: 0,
@@ -103,10 +106,18 @@ impl Passes {
         (0..self.held.len()).filter(has).collect()
     }
 
+    /// Whether it is between passes of a window, with sums that it has held back.
+    pub fn can_flush(&self) -> bool {
+        self.phase == Phase::Idle && self.held.contains(&true)
+    }
+
+    fn may_hold(&self) -> bool {
+        self.policy.holds && (self.window.accumulation > 1 || self.window.forced_boundary.is_some())
+    }
+
     pub fn standing(&self, joined: bool) -> Standing {
-        let Window { share, accumulation, forced_boundary, .. } = self.window;
         // In a backward, the sums that it is about to offer are no longer marked as held.
-        let may_hold = self.policy.holds && (accumulation > 1 || forced_boundary.is_some());
+        let (share, may_hold) = (self.window.share, self.may_hold());
         let is_ahead = matches!(self.phase, Phase::Backward { .. });
         let partial =
             self.held.contains(&true) || (is_ahead && (may_hold || share.given.is_some()));
@@ -134,6 +145,11 @@ impl Passes {
                     self.want(Call::LeaveForward);
                 }
             }
+            // Where a backward reduces, its first round does the same.
+            Event::BeforeBackward if self.may_hold() => {
+                self.want(Call::EnterBackward);
+            }
+            Event::BeforeBackward => {}
             Event::BeginBackward { weight, rescale, noticed } => {
                 let factor = self.window.factor(weight)? * rescale;
                 self.abandon();
@@ -239,7 +255,7 @@ impl Passes {
     fn reduce(&mut self, params: Vec<usize>) {
         let factor = if let Phase::Backward { factor, .. } = self.phase { factor } else { 0.0 };
         // A pass of no weight adds nothing, even if its gradients are NaN.
-        let counts = |&param: &usize| factor != 0.0 && self.layout.params[param].group.is_some();
+        let counts = |&param: &usize| factor != 0.0 && self.trained[param];
         let (params, dropped): (Vec<_>, Vec<_>) = params.into_iter().partition(counts);
         dropped.into_iter().for_each(|param| self.local(Command::Discard(self.engine, param)));
         let holds = self.policy.holds && !self.window.is_boundary();

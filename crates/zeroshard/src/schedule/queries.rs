@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::window::Share;
 
 /// A question about the training state. One rank may ask it by itself, and all ranks answer.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Query {
     /// The norms of this order, of the rank's piece of every gradient.
     Norms(f32),
@@ -15,6 +15,8 @@ pub(crate) enum Query {
     Whole(usize),
     /// Its piece of this parameter's moment with that number.
     Moment(usize, usize),
+    /// What the front end's own optimizer has of this parameter under that name, or an outline.
+    Foreign(usize, Option<String>),
 }
 
 /// Where a rank is in the window when it answers.

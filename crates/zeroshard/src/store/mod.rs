@@ -233,6 +233,17 @@ impl Store {
         Ok(values)
     }
 
+    /// The whole of a weight that the model [views](Self::is_viewed), in fp32.
+    pub fn replica(&self, param: usize) -> Vec<f32> {
+        let (spec, place) = (&self.layout.params[param], self.layout.places[param]);
+        let (buffer, size) = (&self.buffers[WEIGHT], spec.dtype.size());
+        let start = buffer.buckets[place.bucket].0.start + place.offset * size;
+        let mut values = vec![0.0; spec.numel()];
+        let bytes = &buffer.memory.bytes()[start..][..values.len() * size];
+        Cpu::best().cast(Floats::new(spec.dtype, bytes), values.as_mut_slice().into());
+        values
+    }
+
     /// The largest magnitude in this rank's piece of `param`, in the compute dtype.
     pub fn amax(&self, param: usize) -> Result<f32> {
         let (source, mut bits) = (self.source(param, WEIGHT, &(0..self.len(param))), 0);

@@ -107,7 +107,7 @@ impl Engine {
         expected: &Expected,
     ) -> Option<String> {
         params.iter().find_map(|&(index, saved)| {
-            let state = self.layout.params[index].group.and(saved.optimizer.as_ref())?;
+            let state = self.groups[index].and(saved.optimizer.as_ref())?;
             let SavedOptimizer { name, built_in, moments, .. } = state;
             let own = match &expected.optimizer {
                 Some(own) if own == name && !built_in => return None,

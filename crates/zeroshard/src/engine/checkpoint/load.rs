@@ -186,7 +186,7 @@ impl Engine {
         for &(param, saved) in fit.params.iter().filter(|_| extras.optimizer.is_some()) {
             let piece = self.layout.piece(param, self.world.rank());
             let owns = piece.padded_len > 0 || saved.numel() == 0;
-            let trained = self.layout.params[param].group.is_some();
+            let trained = self.groups[param].is_some();
             let Some(optimizer) = saved.optimizer.as_ref().filter(|_| owns && trained) else {
                 continue;
             };
@@ -214,8 +214,11 @@ impl Engine {
     ) -> Result<()> {
         let has_optimizer = expected.optimizer.is_some() || !self.updaters.is_empty();
         let mut buckets = BTreeSet::new();
+        self.unloaded.clear();
         for &(param, saved) in &fit.params {
-            if !has_optimizer || self.layout.params[param].group.is_none() {
+            if !has_optimizer || self.groups[param].is_none() {
+                let is_left_out = options.loads_optimizer() && saved.optimizer.is_some();
+                self.unloaded.extend(is_left_out.then_some(param));
                 continue;
             }
             if options.loads_optimizer() {

@@ -22,6 +22,7 @@ impl Engine {
         dtype: Dtype,
         extras: &Extras<'_>,
     ) -> Result<Option<PathBuf>> {
+        self.check_replicas(CALL).await?;
         let together = self.together(CALL);
         let params = self.layout.params.iter().map(|param| (&*param.name, Some(&*param.shape)));
         let created = (self.world.rank() == 0)

@@ -36,6 +36,8 @@ impl Engine {
     ) -> Result<PathBuf> {
         self.check_same_options(SAVE, options.describe()).await?;
         self.wait_for_checkpoint().await?;
+        self.check_replicas(SAVE).await?;
+        self.merge_writes().await?;
         let outlines =
             self.together(SAVE).all(self.check_no_gradients().and(self.outline(extras))).await?;
         let prepared =
