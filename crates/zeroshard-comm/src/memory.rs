@@ -22,6 +22,17 @@ impl Memory {
         Ok(Self(Alias(Arc::new(map.into()))))
     }
 
+    /// Makes forked processes, such as a loader's workers, find zeros here. Linux would copy pinned
+    /// pages at every fork. Leaving them unmapped could let a child unmap what it has put there since.
+    pub fn hide_from_forks(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range is this mapping, and the advice changes nothing in this process.
+        let _ = unsafe {
+            let advice = rustix::mm::Advice::LinuxWipeOnFork;
+            rustix::mm::madvise(self.0.address().cast(), self.0.size(), advice)
+        };
+    }
+
     /// The part of a shared file that this rank alone writes.
     pub(crate) fn in_file(file: &File, range: Range<usize>) -> Result<Self> {
         let map = options(range).map_raw(file).doing("map shared memory")?;

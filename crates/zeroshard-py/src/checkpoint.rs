@@ -12,11 +12,12 @@ use zeroshard::frontend::Dtype;
 
 use crate::Plain;
 use crate::engine::Engine;
+use crate::memory::Bytes;
 use crate::task::Reply;
 
 /// A dtype by its name in safetensors, a shape, and the bytes.
 #[derive(FromPyObject, IntoPyObject)]
-struct Tensor(Plain<TensorType>, Vec<usize>, Vec<u8>);
+struct Tensor(Plain<TensorType>, Vec<usize>, Bytes);
 
 type Tensors = BTreeMap<String, Tensor>;
 type Values = Plain<BTreeMap<String, Value>>;
@@ -24,7 +25,7 @@ type Values = Plain<BTreeMap<String, Value>>;
 /// One parameter's state under an optimizer without kernels: fp32 pieces as bytes, whole tensors,
 /// and scalars.
 #[derive(FromPyObject, IntoPyObject)]
-struct State(BTreeMap<String, Vec<u8>>, Tensors, Values);
+struct State(BTreeMap<String, Bytes>, Tensors, Values);
 
 /// [`Extras`] as a dict.
 #[derive(FromPyObject, IntoPyObject)]
@@ -41,7 +42,7 @@ struct Contents {
 }
 
 fn tensors_in(tensors: Tensors) -> checkpoint::Tensors<'static> {
-    let convert = |Tensor(Plain(dtype), shape, bytes)| checkpoint::Tensor {
+    let convert = |Tensor(Plain(dtype), shape, Bytes(bytes))| checkpoint::Tensor {
         dtype,
         shape,
         bytes: bytes.into(),
@@ -50,7 +51,8 @@ fn tensors_in(tensors: Tensors) -> checkpoint::Tensors<'static> {
 }
 
 fn tensors_out(tensors: checkpoint::Tensors<'_>) -> Tensors {
-    let convert = |t: checkpoint::Tensor<'_>| Tensor(Plain(t.dtype), t.shape, t.bytes.into_owned());
+    let convert =
+        |t: checkpoint::Tensor<'_>| Tensor(Plain(t.dtype), t.shape, Bytes(t.bytes.into_owned()));
     tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
 }
 
@@ -59,7 +61,7 @@ impl Contents {
         let state = |(param, State(pieces, tensors, Plain(scalars)))| {
             let pieces = pieces
                 .into_iter()
-                .map(|(key, bytes)| (key, bytemuck::pod_collect_to_vec(&bytes).into()));
+                .map(|(key, Bytes(bytes))| (key, bytemuck::pod_collect_to_vec(&bytes).into()));
             (param, ParamState { pieces: pieces.collect(), tensors: tensors_in(tensors), scalars })
         };
         Extras {
@@ -78,7 +80,7 @@ impl Contents {
         let state = |(param, ParamState { pieces, tensors, scalars })| {
             let pieces = pieces
                 .into_iter()
-                .map(|(key, values)| (key, bytemuck::cast_slice(&values).to_vec()));
+                .map(|(key, values)| (key, Bytes(bytemuck::cast_slice(&values).to_vec())));
             (param, State(pieces.collect(), tensors_out(tensors), Plain(scalars)))
         };
         Self {

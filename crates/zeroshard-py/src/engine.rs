@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_lock::MutexGuardArc;
 use pyo3::prelude::*;
 use zeroshard::frontend::{
-    self, Edit, Event, GRAD, Gradient, MASTER, MOMENTS, Update, Updater, WEIGHT, Weight,
+    self, Dtype, Edit, Event, GRAD, Gradient, MASTER, MOMENTS, Update, Updater, WEIGHT, Weight,
 };
 use zeroshard::{Error, MemoryReport, Result};
 
@@ -199,6 +199,10 @@ impl Engine {
         })
     }
 
+    fn clear_spent(&self, py: Python<'_>) -> PyResult<()> {
+        self.local(py, |engine| engine.clear_spent())
+    }
+
     fn with_gradients(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
         self.local(py, |engine| engine.with_gradients())
     }
@@ -319,9 +323,19 @@ impl Engine {
         })
     }
 
-    fn read(&self, py: Python<'_>, call: String, param: usize) -> PyResult<Reply> {
+    /// Gives the whole masters of `params`, or none to a rank that doesn't `keep` them.
+    fn read_masters(
+        &self,
+        py: Python<'_>,
+        call: String,
+        params: Vec<usize>,
+        dtype: Plain<Dtype>,
+        keep: bool,
+    ) -> PyResult<Reply> {
         self.call(py, async move |state| {
-            state.engine.read(&call, param, MASTER).await.map(Buffer::from)
+            let mut wholes = BTreeMap::new();
+            let take = |param, bytes: Vec<u8>| _ = wholes.insert(param, Buffer::from(bytes));
+            state.engine.read_masters(&call, (&params, dtype.0), keep, take).await.map(|()| wholes)
         })
     }
 

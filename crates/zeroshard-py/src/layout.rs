@@ -24,5 +24,9 @@ pub fn describe(layout: &Layout, rank: usize) -> Value {
             "shard_lens": (0..owners).map(|owner| layout.shard_len(index, owner)).collect::<Vec<_>>(),
         })
     });
-    json!({"params": Value::from_iter(params), "buckets": Value::from_iter(buckets), "gathers": layout.gathers})
+    let group_size = if layout.is_hybrid() { layout.mesh.shard } else { layout.mesh.size() };
+    json!({
+        "params": Value::from_iter(params), "buckets": Value::from_iter(buckets),
+        "gathers": layout.gathers, "group_size": group_size,
+    })
 }

@@ -40,6 +40,27 @@ impl<T: bytemuck::Pod + Send + Sync> From<Vec<T>> for Buffer {
     }
 }
 
+/// A copy that comes from a capsule, and goes to Python as a [`Buffer`].
+pub struct Bytes(pub Vec<u8>);
+
+impl FromPyObject<'_, '_> for Bytes {
+    type Error = PyErr;
+
+    fn extract(capsule: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(Self(HostTensor::extract(capsule)?.as_ref().to_vec()))
+    }
+}
+
+impl<'py> IntoPyObject<'py> for Bytes {
+    type Target = Buffer;
+    type Output = Bound<'py, Buffer>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        Bound::new(py, Buffer::from(self.0))
+    }
+}
+
 /// Some state on the host.
 #[derive(IntoPyObject)]
 pub enum Stored {

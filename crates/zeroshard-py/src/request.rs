@@ -8,28 +8,103 @@ use crate::memory::Buffer;
 
 #[pyclass(frozen, module = "zeroshard._core")]
 pub enum Request {
-    Log { level: u8, message: String },
-    AllGather { part: Py<Buffer>, seconds: f64 },
-    Abort { message: String },
-    Gather { gather: usize, bucket: usize, scales: Option<Vec<f32>>, keep: bool },
-    Gathered { gather: usize, bucket: usize, buffer: Py<Buffer> },
-    Expose { gather: usize },
-    Release { gather: usize },
-    Hold { param: usize, factor: f32, fresh: bool },
-    Discard { param: usize },
-    Reduce { bucket: usize, sums: Vec<(usize, bool)>, own: Vec<usize>, factor: f32, held: bool },
+    Log {
+        level: u8,
+        message: String,
+    },
+    AllGather {
+        part: Py<Buffer>,
+        seconds: f64,
+    },
+    Abort {
+        message: String,
+    },
+    Gather {
+        gather: usize,
+        bucket: usize,
+        scales: Option<Vec<f32>>,
+        keep: bool,
+    },
+    Gathered {
+        gather: usize,
+        bucket: usize,
+        buffer: Py<Buffer>,
+    },
+    Expose {
+        gather: usize,
+    },
+    Release {
+        gather: usize,
+    },
+    Hold {
+        param: usize,
+        factor: f32,
+        fresh: bool,
+    },
+    Discard {
+        param: usize,
+    },
+    Reduce {
+        bucket: usize,
+        sums: Vec<(usize, bool)>,
+        own: Vec<usize>,
+        factor: f32,
+        held: bool,
+        is_last: bool,
+        measure: bool,
+    },
+    SumGroups {},
+    FreeGradients {},
+    Upload {
+        bucket: usize,
+    },
+    GatherMasters {
+        bucket: usize,
+        dtype: String,
+        shard: Option<Py<Buffer>>,
+        keep: bool,
+    },
     FinishReduces {},
-    Activate { bucket: usize },
-    Measure { params: Vec<usize> },
-    Norms { params: Vec<usize>, order: f32 },
-    LambMoments { batches: Py<PyAny> },
-    Update { batches: Py<PyAny>, foreign: Vec<usize> },
-    Publish { buckets: Vec<usize> },
-    Amaxes { params: Vec<usize> },
-    Read { param: usize, name: String },
-    ReadReplica { param: usize },
-    ReadForeign { param: usize, name: Option<String> },
-    Write { param: usize, name: String, dtype: String, values: Py<Buffer> },
+    Activate {
+        bucket: usize,
+    },
+    Measure {
+        params: Vec<usize>,
+    },
+    Norms {
+        params: Vec<usize>,
+        order: f32,
+    },
+    LambMoments {
+        batches: Py<PyAny>,
+    },
+    Update {
+        batches: Py<PyAny>,
+        foreign: Vec<usize>,
+    },
+    Publish {
+        buckets: Vec<usize>,
+    },
+    Amaxes {
+        params: Vec<usize>,
+    },
+    Read {
+        param: usize,
+        name: String,
+    },
+    ReadReplica {
+        param: usize,
+    },
+    ReadForeign {
+        param: usize,
+        name: Option<String>,
+    },
+    Write {
+        param: usize,
+        name: String,
+        dtype: String,
+        values: Py<Buffer>,
+    },
 }
 
 impl Request {
@@ -51,8 +126,15 @@ impl Request {
             Release { gather } => Self::Release { gather },
             Hold { param, factor, fresh } => Self::Hold { param, factor, fresh },
             Discard { param } => Self::Discard { param },
-            Reduce { bucket, sums, own, factor, held } => {
-                Self::Reduce { bucket, sums, own, factor, held }
+            Reduce { bucket, sums, own, factor, held, is_last, measure } => {
+                Self::Reduce { bucket, sums, own, factor, held, is_last, measure }
+            }
+            SumGroups => Self::SumGroups {},
+            FreeGradients => Self::FreeGradients {},
+            Upload { bucket } => Self::Upload { bucket },
+            GatherMasters { bucket, dtype, shard, keep } => {
+                let shard = shard.map(|shard| buffer(shard.into())).transpose()?;
+                Self::GatherMasters { bucket, dtype: dtype.to_string(), shard, keep }
             }
             FinishReduces => Self::FinishReduces {},
             Activate { bucket } => Self::Activate { bucket },

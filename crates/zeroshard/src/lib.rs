@@ -41,7 +41,7 @@ pub mod frontend {
     pub use crate::checkpoint::state_dict::{Fit, Outline, fit};
     pub use crate::engine::{Engine, Model, Update};
     pub use crate::executor::{Answer, Gradient, Lease, Request};
-    pub use crate::layout::{ALIGN, Layout, Param};
+    pub use crate::layout::{ALIGN, Layout, Mesh, Param};
     pub use crate::memory::Headroom;
     pub use crate::monitor::Activity;
     pub use crate::numerics::{Updater, fp8};

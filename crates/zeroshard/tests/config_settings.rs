@@ -18,7 +18,7 @@ fn the_empty_config_takes_every_default() {
     let wanted = json!({
         "stage": 0, "layout": "flat", "pack": true, "bucket_size": 500_000_000,
         "param_persistence_threshold": 100_000, "model_persistence_threshold": usize::MAX,
-        "prefetch_size": 50_000_000, "overlap_comm": true,
+        "prefetch_size": null, "overlap_comm": true,
         "gather_16bit_weights_on_model_save": false,
         "offload_optimizer": "none", "offload_param": "none",
         "batch": {"total": null, "micro": null, "accumulation": null},

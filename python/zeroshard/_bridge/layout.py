@@ -33,8 +33,8 @@ class Place:
         return whole.detach().reshape(-1)[self.start : self.stop]
 
     def shaped(self, buffer: Tensor, offset: int) -> Tensor:
-        """The whole parameter, as a view of a flat buffer's storage from ``offset`` on."""
-        return buffer.as_strided(self.shape, self.strides, offset)
+        """The whole parameter, as a view of a flat buffer from ``offset`` on."""
+        return buffer.as_strided(self.shape, self.strides, buffer.storage_offset() + offset)
 
     def in_shard(self, shard: Tensor) -> Tensor:
         return shard[self.at : self.at + self.stop - self.start]
@@ -56,10 +56,18 @@ class Bucket:
     shard_len: int  # on this rank
     shard_lens: list[int]  # on every rank, in the "whole" layout
 
+    @cached_property
+    def is_joined_as_gathered(self) -> bool:
+        """Whether its joined shards have each parameter where the model needs it."""
+        in_place = all(place.joined == place.offset for place in self.params)
+        return self.cut is None or (self.cut == "flat" and in_place)
+
 
 class Layout:
     def __init__(self, described: dict[str, Any]) -> None:
         self.params = [Place(**place) for place in described["params"]]
+        # The neighbouring ranks that gather and reduce together: all, unless the mesh is hybrid.
+        self.group_size: int = described["group_size"]
         self.buckets: list[Bucket] = []
         for bucket in described["buckets"]:
             params = [self.params[index] for index in bucket["params"]]

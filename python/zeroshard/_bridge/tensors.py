@@ -13,6 +13,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _EXPORTED = {*DTYPE_NAMES, torch.uint8}
 # Prime, so that swapping two rows of a matrix moves their words to other columns.
 _COLUMNS = 251
+FINGERPRINT_ROW = 8 * _COLUMNS
 
 
 def memory(owner: _core.Buffer | Tensor) -> Any:
@@ -57,6 +58,12 @@ def freed(size: int) -> None:
         trim(0)
 
 
+def export_bytes(tensor: Tensor) -> object:
+    """The same for the bytes of a tensor of any dtype."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+    return export(flat.view(torch.uint8) if flat.numel() else empty_bytes(0))
+
+
 def to_bytes(tensor: Tensor) -> bytes:
     return bytes(memory(tensor.detach().cpu().contiguous()))
 
@@ -89,6 +96,13 @@ def checksum(tensor: Tensor) -> Tensor:
     if whole:
         sums = torch.cat([halves[:whole].view(torch.int64).view(-1, _COLUMNS).sum(0), sums])
     return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=tensor.device)).sum()
+
+
+def fingerprint(buffer: Tensor) -> Tensor:
+    """A checksum in one operation. On a device the bytes must fill rows of ``FINGERPRINT_ROW``."""
+    if buffer.is_cpu:
+        return checksum(buffer)
+    return buffer.view(torch.int64).view(-1, _COLUMNS).sum(0)
 
 
 class PlainTensors:

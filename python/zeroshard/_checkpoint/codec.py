@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bridge.tensors import from_bytes, to_bytes
+from .._bridge.tensors import empty_bytes, export_bytes, from_bytes, to_bytes, view
 
-# A dtype by its name in safetensors, a shape, and the bytes.
-Packed = tuple[str, list[int], bytes]
+# A dtype by its name in safetensors, a shape, and the bytes: a capsule for Rust, or its buffer.
+Packed = tuple[str, list[int], Any]
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -51,14 +51,13 @@ def pack(tensor: Tensor, name: str, with_bytes: bool = True) -> Packed:
         raise ValueError(f"{name} is a {type(tensor).__name__}, which can't be stored")
     if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
         raise ValueError(f"{name} is {tensor.dtype} {tensor.layout}, which can't be stored")
-    return _NAMES[tensor.dtype], list(tensor.shape), to_bytes(tensor) if with_bytes else b""
+    data = export_bytes(tensor if with_bytes else empty_bytes(0))
+    return _NAMES[tensor.dtype], list(tensor.shape), data
 
 
 def unpack(packed: Packed) -> Tensor:
     dtype, shape, data = packed
-    if not data:
-        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    return from_bytes(data).view(_DTYPES[dtype]).view(shape)
+    return view(data, _DTYPES[dtype]).view(shape).clone()
 
 
 def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) -> Any:

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._bridge.tensors import from_bytes, to_bytes
+from .._bridge.tensors import export_bytes, view
 from .._optim.foreign import Entry, Foreign, copy_to, is_elementwise
 from .codec import Packed, decode, encode, pack, unpack
 
 # For one parameter: fp32 pieces that are cut like the weight, whole tensors, and scalars.
-State = tuple[dict[str, bytes], dict[str, Packed], dict[str, Any]]
+State = tuple[dict[str, Any], dict[str, Packed], dict[str, Any]]
 
 
 def capture(foreign: Foreign) -> dict[int, State]:
     states = {}
     for index, entry in foreign.states.items():
-        pieces, scalars = dict[str, bytes](), {}
+        pieces, scalars = dict[str, Any](), {}
         whole: dict[str, Packed] = {}
         for key, value in entry.items():
             name = f"the optimizer's {key}"
             if is_elementwise(key, value, foreign.shape(index)):
-                pieces |= {name: to_bytes(plane) for name, plane in _planes(key, value).items()}
+                pieces |= {name: export_bytes(plane) for name, plane in _planes(key, value).items()}
             elif isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
                 whole[key] = pack(value, name)
             else:
@@ -62,7 +62,7 @@ def restore(foreign: Foreign, states: dict[int, State], names: list[str]) -> Non
         if not foreign.owns(index):
             continue
         piece, place = foreign.piece(index), foreign.places[index]
-        planes = {key: from_bytes(data).view(torch.float32) for key, data in pieces.items()}
+        planes = {key: view(data, torch.float32) for key, data in pieces.items()}
         state = {key: v.view(piece.shape).to(piece.device) for key, v in _join(planes).items()}
         for key, packed in whole.items():
             if "/" in key:

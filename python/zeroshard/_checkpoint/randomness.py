@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from .._bridge.tensors import from_bytes
-from .codec import Packed, decode, encode, pack
+from .._bridge.tensors import from_bytes, to_bytes
+from .codec import Packed, decode, encode, pack, unpack
 
 _INDEX = "python_random_state"
 
@@ -26,7 +26,7 @@ def capture(device: torch.device) -> dict[str, Packed]:
 def restore(tensors: dict[str, Packed], device: torch.device) -> None:
     if _INDEX not in tensors:
         return
-    state = decode(json.loads(tensors[_INDEX][2]), tensors)
+    state = decode(json.loads(to_bytes(unpack(tensors[_INDEX]))), tensors)
     torch.set_rng_state(state["cpu"])
     random.setstate(state["python"])
     if device.type != "cpu" and device.type in state:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
+from .._bridge.fetch import Fetch
 from .._bridge.tensors import DTYPES, view
 from .._fp8.attach import detach
 from .._optim import optimizer as _optimizer
@@ -158,9 +159,12 @@ class Engine(CheckpointCalls, nn.Module):
             self._updating.untrained()
             parts.backward.gradients.spend()
         if ends or parts.fp8 is not None:
-            parts.sync(for_step=True)
+            get_losses = parts.backward.take_losses(fetch := Fetch())
+            if ends:
+                parts.executor.measure_early(fetch)
+            parts.sync(True, fetch)
             parts.weights.sharded.release_all()
-            losses = parts.backward.take_losses()
+            losses = get_losses()
         if parts.fp8 is not None:
             parts.fp8.push()
         with timed("norm"):
@@ -190,7 +194,7 @@ class Engine(CheckpointCalls, nn.Module):
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
         backward = self._parts.backward
         if self._parts.world.run(self._parts.core.zero_grad()):
-            backward.take_losses()
+            backward.take_losses(Fetch())
             backward.gradients.spend()
             backward.gradients.show_spent()
             backward.plain_passes = 0

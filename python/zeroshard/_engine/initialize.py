@@ -93,7 +93,7 @@ def initialize(
         else:
             loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
 
-    parts = assemble(model, optimizer, checked, group, weights, default_device())
+    parts = assemble(model, optimizer, checked, group, weights, default_device(group))
     if group.rank() == 0:
         logger.info(parts.core.summary(own_optimizer, own_schedule))
     return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler

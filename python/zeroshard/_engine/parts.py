@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from .. import _core
+from .._bridge.fetch import Fetch
 from .._cpu import matmul
 from .._executors.base import Executor
 from .._executors.host import HostExecutor
@@ -51,11 +52,11 @@ class Parts:
     def foreign(self) -> Foreign | None:
         return None if self.updating is None else self.updating.foreign
 
-    def sync(self, for_step: bool = False) -> None:
+    def sync(self, for_step: bool = False, fetch: Fetch | None = None) -> None:
         """Takes over what the script has changed in the optimizer and the weights."""
         if self.updating is not None:
             self.updating.sync()
-        self.weights.sync_writes(for_step)
+        self.weights.sync_writes(for_step, fetch)
 
 
 def assemble(
@@ -158,4 +159,7 @@ def _placement(
     if transport == "shm":
         return torch.device("cpu"), transport
     device = devices.pop() if devices else default
+    # `model.cuda()` before the rank has chosen its GPU puts every rank's model on the first.
+    if device.type == default.type and not device.index:
+        device = default
     return device, transport if device.type == "cpu" else "torch"

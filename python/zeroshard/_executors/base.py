@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from .._bridge.fetch import Fetch
 from .._bridge.layout import Bucket, Layout
 from .._bridge.tensors import export, view
 from .._core import Request
@@ -44,8 +45,15 @@ class Executor(ABC):
         world.attach(core, number, self)
 
     @abstractmethod
-    def kept(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
-        """The buffer of a bucket that stays whole, and its parameters as views of it."""
+    def kept(self, bucket: Bucket) -> list[Tensor]:
+        """The parameters of a bucket that stays whole, as views of its buffer."""
+
+    @abstractmethod
+    def regions(self) -> list[tuple[Tensor, list[Bucket]]]:
+        """The buffers that those buckets are in."""
+
+    def measure_early(self, fetch: Fetch) -> None:  # noqa: B027
+        """A step is coming. What it will need from the device can go with ``fetch``."""
 
     @abstractmethod
     def submit(self, param: int, gradient: Tensor) -> None:

@@ -1,75 +1,138 @@
 """One rank's weights and training state on a torch device."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from .._bridge.layout import Bucket, Layout
+from .._bridge.tensors import FINGERPRINT_ROW
+from .wire import Wire
+
+_BUCKET_ALIGN = 256  # elements
 
 
 class DeviceState:
-    def __init__(self, layout: Layout, device: torch.device, sharded_weights: bool) -> None:
-        """Without ``sharded_weights``, only the buckets that stay whole are on the device."""
-        self._layout, self._device = layout, device
-        # By bucket: its gathered buffer if it stays whole, and otherwise this rank's shard.
-        self.weights: dict[int, Tensor] = {}
-        # By parameter and by the engine's name for the state: this rank's piece.
-        self._pieces: dict[tuple[int, str], Tensor] = {}
-        for bucket in layout.buckets:
-            if not (bucket.kept or sharded_weights):
-                continue
-            length = bucket.gathered_len if bucket.kept else bucket.shard_len
-            buffer = self.weights[bucket.index] = self._zeros(length, bucket.dtype)
-            for p in bucket.params:
-                own = buffer[p.offset + p.start : p.offset + p.stop]
-                self._pieces[p.index, "weight"] = own if bucket.kept else p.in_shard(buffer)
+    """A trained, sharded bucket of 16 bits has no weights of its own: a gather casts its masters.
 
-    def _zeros(self, length: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(length, dtype=dtype, device=self._device)
+    It gets them only from a write to the next update, which keeps the masters' low bits.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device, wire: Wire) -> None:
+        self._layout, self._device, self._wire = layout, device, wire
+        # By bucket and by the engine's name for the state: this rank's shard, and by parameter its
+        # piece. The `weight` of a bucket that stays whole is its gathered buffer.
+        self._shards: dict[tuple[int, str], Tensor] = {}
+        self._pieces: dict[tuple[int, str], Tensor] = {}
+        # The buffers of those buckets. A device has few, since each takes a kernel to checksum.
+        self.regions: list[tuple[Tensor, list[Bucket]]] = []
+        kinds = defaultdict[object, list[Bucket]](list)
+        for b in (bucket for bucket in layout.buckets if bucket.kept):
+            kinds[b.index if device.type == "cpu" else (b.dtype, b.frozen, b.cut)].append(b)
+        for buckets in kinds.values():
+            self._add_region(buckets)
+
+    def _add_region(self, buckets: list[Bucket]) -> None:
+        lens = [
+            self._wire.joined_len(b) if b.is_joined_as_gathered else b.gathered_len for b in buckets
+        ]
+        spaces = [length + -length % _BUCKET_ALIGN for length in lens]
+        padding = FINGERPRINT_ROW - sum(spaces) % FINGERPRINT_ROW
+        region = torch.zeros(sum(spaces) + padding, dtype=buckets[0].dtype, device=self._device)
+        self.regions.append((region, buckets))
+        for bucket, length, space in zip(
+            buckets, lens, region.split([*spaces, padding]), strict=False
+        ):
+            self._shards[bucket.index, "weight"] = space[:length]
+            for p in bucket.params:
+                self._pieces[p.index, "weight"] = space[p.offset + p.start : p.offset + p.stop]
+
+    def has(self, bucket: Bucket, name: str) -> bool:
+        return (bucket.index, name) in self._shards
+
+    def buffer(self, bucket: Bucket, name: str, zeroed: bool = True) -> Tensor:
+        """State appears on first use."""
+        if not self.has(bucket, name):
+            dtype = bucket.dtype if name == "weight" else torch.float32
+            make = torch.zeros if zeroed else torch.empty
+            shard = make(bucket.shard_len, dtype=dtype, device=self._device)
+            self._shards[bucket.index, name] = shard
+            self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
+            if name == "weight" and self.has(bucket, "master"):
+                shard.copy_(self._shards[bucket.index, "master"])
+        return self._shards[bucket.index, name]
+
+    def free(self, bucket: Bucket, name: str) -> None:
+        if self._shards.pop((bucket.index, name), None) is not None:
+            for place in bucket.params:
+                del self._pieces[place.index, name]
 
     def whole(self, bucket: Bucket) -> list[Tensor]:
-        buffer = self.weights[bucket.index]
-        return [p.shaped(buffer, p.offset) for p in bucket.params]
+        return [p.shaped(self.buffer(bucket, "weight"), p.offset) for p in bucket.params]
 
-    def shard(self, bucket: Bucket) -> Tensor:
-        """This rank's weights as they travel."""
+    def shard(self, bucket: Bucket, name: str = "weight") -> Tensor:
+        """This rank's weights or masters as they travel. Either may stand in for the other."""
+        if self.has(bucket, "master") and (name == "master" or not self.has(bucket, "weight")):
+            return self.buffer(bucket, "master")
         if not bucket.kept:
-            return self.weights[bucket.index]
-        shard = self._zeros(bucket.shard_len, bucket.dtype)
+            return self.buffer(bucket, "weight")
+        if bucket.is_joined_as_gathered:
+            return self._wire.own_row(bucket, self.buffer(bucket, "weight"))
+        shard = torch.zeros(bucket.shard_len, dtype=bucket.dtype, device=self._device)
         pieces = self.pieces([p.index for p in bucket.params], "weight")
         torch._foreach_copy_([p.in_shard(shard) for p in bucket.params], pieces)
         return shard
 
     def activate(self, bucket: Bucket) -> None:
         """Gives a 16-bit bucket its masters."""
-        if bucket.dtype != torch.float32 and (bucket.params[0].index, "master") not in self._pieces:
-            self._allocate(bucket, "master")
-            self._copy([p.index for p in bucket.params], "weight", "master")
+        if bucket.dtype != torch.float32 and not self.has(bucket, "master"):
+            self.buffer(bucket, "master")
+            if self.has(bucket, "weight"):
+                self._copy([p.index for p in bucket.params], "weight", "master")
+            if not bucket.kept:
+                self.free(bucket, "weight")
 
     def piece(self, param: int, name: str) -> Tensor:
-        """A ``master`` that doesn't exist is the ``weight``. Other state appears on first use."""
+        """A ``master`` that doesn't exist is the ``weight``."""
         if (param, name) not in self._pieces:
             if name == "master":
-                return self._pieces[param, "weight"]
-            self._allocate(self._layout.buckets[self._layout.params[param].bucket], name)
+                return self.piece(param, "weight")
+            self.buffer(self._bucket_of(param), name)
         return self._pieces[param, name]
 
     def pieces(self, params: list[int], name: str) -> list[Tensor]:
         return [self.piece(param, name) for param in params]
 
+    def weights_or_masters(self, params: list[int]) -> list[Tensor]:
+        names = ("weight" if (param, "weight") in self._pieces else "master" for param in params)
+        return list(map(self.piece, params, names))
+
+    def read(self, param: int, name: str) -> Tensor:
+        if name == "weight":
+            return self.weights_or_masters([param])[0].to(self._bucket_of(param).dtype).float()
+        return self.piece(param, name).float()
+
     def write(self, param: int, name: str, values: Tensor) -> None:
         self.piece(param, name).copy_(values)
         if name == "master":
-            self.cast_masters([param])
+            self._cast([param])
 
-    def _allocate(self, bucket: Bucket, name: str) -> None:
-        shard = self._zeros(bucket.shard_len, torch.float32)
-        self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
+    def follow_masters(self, params: list[int]) -> None:
+        """After an update, by which the masters have taken over every write."""
+        for bucket in set(map(self._bucket_of, params)):
+            if not bucket.kept and self.has(bucket, "master"):
+                self.free(bucket, "weight")
+        self._cast(params)
 
-    def cast_masters(self, params: list[int]) -> None:
+    def _cast(self, params: list[int]) -> None:
+        has = self._pieces.__contains__
         self._copy(
-            [param for param in params if (param, "master") in self._pieces], "master", "weight"
+            [p for p in params if has((p, "master")) and has((p, "weight"))], "master", "weight"
         )
 
     def _copy(self, params: list[int], source: str, target: str) -> None:
         if params:
             torch._foreach_copy_(self.pieces(params, target), self.pieces(params, source))
+
+    def _bucket_of(self, param: int) -> Bucket:
+        return self._layout.buckets[self._layout.params[param].bucket]

@@ -11,10 +11,16 @@ from .base import Executor
 
 
 class HostExecutor(Executor):
-    def kept(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
+    def kept(self, bucket: Bucket) -> list[Tensor]:
+        return _split(self._weights(bucket), bucket, bucket.dtype)
+
+    def regions(self) -> list[tuple[Tensor, list[Bucket]]]:
+        return [(view(self._weights(b), b.dtype), [b]) for b in self.layout.buckets if b.kept]
+
+    def _weights(self, bucket: Bucket) -> _core.Buffer:
         buffer = self._core.stored(bucket.index, "weight")
         assert isinstance(buffer, _core.Buffer), "a kept bucket is never on disk"
-        return view(buffer, bucket.dtype), _split(buffer, bucket, bucket.dtype)
+        return buffer
 
     def submit(self, param: int, gradient: Tensor) -> None:
         self._world.run(self._core.gradient(param, export(gradient)))

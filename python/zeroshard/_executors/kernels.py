@@ -3,12 +3,14 @@
 Each takes lists of fp32 pieces that share their scalars, and mirrors a kernel in Rust.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._bridge.layout import Bucket
 from .device_state import DeviceState
 
 
@@ -34,12 +36,33 @@ def norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order, dtype=torch.float32)) if tensors else []
 
 
+def amaxes(pieces: list[Tensor], dtypes: list[torch.dtype]) -> Tensor:
+    """On the host, and rounded as the pieces would be in ``dtypes``."""
+    found = norms([piece for piece in pieces if piece.numel()], math.inf)
+    values = iter(torch.stack(found).cpu() if found else ())
+    zero = torch.zeros((), dtype=torch.float32, device="cpu")
+    pairs = zip(pieces, dtypes, strict=True)
+    return torch.stack(
+        [next(values).to(dtype).float() if p.numel() else zero for p, dtype in pairs]
+    )
+
+
+def to_fp8(bucket: Bucket, shard: Tensor, scales: list[float]) -> Tensor:
+    """The bytes of a shard in E4M3, with a scale for each parameter, as Rust gives them."""
+    wide, top = shard.to(torch.float32, copy=True), torch.finfo(torch.float8_e4m3fn).max
+    torch._foreach_mul_([place.in_shard(wide) for place in bucket.params], scales)
+    values = torch.where(shard.isfinite(), wide.clamp_(-top, top), torch.nan)
+    return values.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
 def update(state: DeviceState, fields: dict[str, Any]) -> None:
     """Applies the step. It scales the gradients in place, and Lamb overwrites them."""
     b = Batch(state, fields)
     if b.rule == "Lamb":
         torch._foreach_mul_(b.grads, b.trusts)
         torch._foreach_add_(b.weights, b.grads, alpha=-b.step_size)
+    elif b.rule == "Adam":
+        _adam(b, fields["grad_scale"], **b.options)
     else:
         torch._foreach_mul_(b.grads, fields["grad_scale"])
         _RULES[b.rule](b, **b.options)
@@ -53,11 +76,14 @@ def lamb_moments(state: DeviceState, fields: dict[str, Any]) -> Tensor:
     return torch.stack([torch.stack(norms(b.weights)), torch.stack(norms(b.grads))], dim=1)
 
 
-def _adam(b: Batch, betas: list[float], eps: float, decoupled: bool, bias_correction: bool) -> None:
-    # After very many steps the corrections are 1.
-    count = torch.full((), b.count if bias_correction else 1e9, device=b.weights[0].device)
+def _adam(
+    b: Batch, scale: float, betas: list[float], eps: float, decoupled: bool, bias_correction: bool
+) -> None:
+    # After very many steps the corrections are 1. The kernel divides by its scale as it reads.
+    numbers = (b.count if bias_correction else 1e9, 1 / scale if scale else math.inf)
+    count, divisor = (b.weights[0].new_full((), number) for number in numbers)
     (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-        *(b.weights, b.grads, b.moments[0], b.moments[1], [], [count.float()] * len(b.weights)),
+        *(b.weights, b.grads, b.moments[0], b.moments[1], [], [count] * len(b.weights)),
         lr=b.lr,
         beta1=betas[0],
         beta2=betas[1],
@@ -65,6 +91,7 @@ def _adam(b: Batch, betas: list[float], eps: float, decoupled: bool, bias_correc
         eps=eps,
         amsgrad=False,
         maximize=False,
+        grad_scale=divisor,
     )
 
 
@@ -117,7 +144,6 @@ def _lamb(b: Batch, betas: list[float], eps: float, eps_inside_sqrt: bool, **_: 
 
 
 _RULES: dict[str, Callable[..., None]] = {
-    "Adam": _adam,
     "Sgd": _sgd,
     "Adagrad": _adagrad,
     "Lion": _lion,

@@ -4,23 +4,28 @@ It is the GPU path, and the path across machines. On CPU tensors the same code r
 the step waits for the device. ``Request`` in Rust says what each request asks for.
 """
 
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _core
+from .._bridge.fetch import Fetch
 from .._bridge.layout import Bucket
-from .._bridge.tensors import DTYPES, view
+from .._bridge.tensors import DTYPES, PlainTensors, view
 from .._core import Request
 from .._ranks.world import World
 from . import kernels
 from .base import Executor
-from .casts import E4M3, cast
 from .device_state import DeviceState
 from .offload import HostBuffers
+from .reduces import Reduces
 from .wire import Pending, Wire
+
+# The gathers under way after an update. Each needs a buffer, unless it is in place.
+_PUBLISHED_AHEAD = 2
 
 
 class TorchExecutor(Executor):
@@ -31,31 +36,35 @@ class TorchExecutor(Executor):
         self._device, self.offloaded = device, settings["offloads"]
         self.state_device = torch.device("cpu") if self.offloaded else device
         offloads = [settings["offload_optimizer"], settings["offload_param"]]
-        self._in_flight = 1 if settings["overlap_comm"] else 0
-        self._wire = Wire(world, device)
-        self._state = DeviceState(self.layout, device, sharded_weights=offloads[1] == "none")
+        self._has_shards = offloads[1] == "none"
+        self._wire = Wire(world, device, self.layout.group_size)
+        self._state = DeviceState(self.layout, device, self._wire)
         self._host = HostBuffers(core, self.layout.buckets, device) if self.offloaded else None
         if self._host and any(o != "none" and o.get("cpu", {}).get("pin_memory") for o in offloads):
             self._host.pin(self.layout.buckets)
+        dtype, overlaps = DTYPES[settings.get("reduce_dtype", "fp32")], settings["overlap_comm"]
+        self._reduces = Reduces(self.layout, self._wire, self._state, self._host, dtype, overlaps)
+        # By bucket: the wait for the weights that the host has updated.
+        self._uploads: dict[int, Pending] = {}
+        # The norms of some parameters' pieces of the sums as they are now.
+        self._norms: tuple[list[int], Callable[[], Tensor]] | None = None
+        self._own_norms: list[Callable[[], Tensor]] = []
         for bucket in self.layout.buckets:
             if not bucket.frozen:
                 self._activate(bucket)
-        self._gradients = defaultdict[int, deque[Tensor]](deque)
-        self._held: dict[int, Tensor] = {}
-        self._reducing: deque[tuple[Pending, list[tuple[int, bool]]]] = deque()
-        # The norms of this rank's own gradients, which say whose overflowed.
-        self._own_norms: list[Tensor] = []
 
-    def kept(self, bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
-        return self._state.weights[bucket.index], self._state.whole(bucket)
+    def kept(self, bucket: Bucket) -> list[Tensor]:
+        return self._state.whole(bucket)
+
+    def regions(self) -> list[tuple[Tensor, list[Bucket]]]:
+        return self._state.regions
 
     def submit(self, param: int, gradient: Tensor) -> None:
-        self._gradients[param].append(gradient)
+        self._reduces.gradients[param].append(gradient)
         self._world.run(self._core.gradient(param, None))
 
     def write(self, param: int, whole: Tensor) -> None:
         if self._host is not None:
-            self._host.synchronize()  # the old weights may still be on their way up
             super().write(param, whole)
         else:
             self._state.write(param, "master", self.layout.params[param].of_whole(whole))
@@ -63,33 +72,48 @@ class TorchExecutor(Executor):
     def piece(self, param: int, name: str) -> Tensor:
         return self._state.piece(param, name) if self._host is None else super().piece(param, name)
 
+    def measure_early(self, fetch: Fetch) -> None:
+        if self._device.type == "cpu":
+            return
+        params = self._core.with_gradients()
+        with PlainTensors():
+            self._reduces.finish()
+            self._fetch_own_norms(fetch)
+            if self._host is not None:
+                self._host.finish_with(fetch)
+            elif not self._reduces.partial:
+                self._fetch_norms(params, fetch)
+
     def carry_out(self, request: Request) -> Tensor | None:
-        buckets, state = self.layout.buckets, self._state
+        buckets, state, reduces = self.layout.buckets, self._state, self._reduces
         match request:
             case Request.Expose() | Request.Release() | Request.ReadForeign():
                 return super().carry_out(request)
             case Request.Gather(gather, bucket, scales, keep):
                 self._gather(gather, buckets[bucket], scales, keep)
-            case Request.Reduce(bucket, sums, own, factor, held):
-                take = self._held.pop if held else lambda p: self._gradients[p].popleft()
-                self._reduce(buckets[bucket], sums, {p: take(p) for p in own}, factor)
-            case Request.Hold(param, factor, True):
-                gradient = self._gradients[param].popleft()
-                self._held[param] = gradient.to(torch.float32, copy=True).mul_(factor)
-            case Request.Hold(param, factor, False):
-                self._held[param].add_(self._gradients[param].popleft(), alpha=factor)
+            case Request.Reduce(bucket):
+                self._norms = None
+                self._activate(buckets[bucket])
+                reduces.add(request)
+            case Request.Hold(param, factor, fresh):
+                reduces.hold(param, factor, fresh)
             case Request.Discard(param):
-                self._gradients[param].popleft()
+                reduces.gradients[param].popleft()
             case Request.FinishReduces():
                 self._finish_reduces()
+            case Request.SumGroups():
+                self._norms = None if reduces.partial else self._norms
+                reduces.sum_groups()
+            case Request.FreeGradients():
+                self._norms = None
+                for each in buckets:
+                    state.free(each, "grad")
             case Request.Measure(params):
-                self._finish_reduces()
-                self._held.clear()  # of a window that was dropped
-                norms, self._own_norms = self._own_norms, []
-                norms += kernels.norms(state.pieces(params, "grad"))
-                return torch.stack(norms) if norms else None
+                return self._measure(params)
             case Request.Norms(params, order):
                 self._finish_reduces()
+                if order == 2:
+                    return self._sum_norms(params, Fetch())
                 norms = kernels.norms(state.pieces(params, "grad"), order)
                 return torch.stack(norms) if norms else None
             case Request.LambMoments(batches):
@@ -97,89 +121,119 @@ class TorchExecutor(Executor):
             case Request.Update(batches, foreign):
                 for batch in batches:
                     kernels.update(state, batch)
-                state.cast_masters(foreign + [p for batch in batches for p in batch["params"]])
+                state.follow_masters(foreign + [p for batch in batches for p in batch["params"]])
+            case Request.Upload(bucket):
+                self._upload(buckets[bucket])
             case Request.Publish(indices):
                 self._publish([buckets[index] for index in indices])
             case Request.Activate(bucket):
                 self._activate(buckets[bucket])
             case Request.Amaxes(params):
-                pieces = state.pieces(params, "weight")
-                amaxes = [p.abs().amax() if p.numel() else p.new_zeros(()) for p in pieces]
-                return torch.stack([amax.float() for amax in amaxes])
+                dtypes = [buckets[self.layout.params[param].bucket].dtype for param in params]
+                return kernels.amaxes(state.weights_or_masters(params), dtypes)
+            case Request.GatherMasters(bucket, dtype, given, keep):
+                chosen = buckets[bucket]
+                shard = (
+                    state.shard(chosen, "master") if given is None else view(given, torch.float32)
+                )
+                joined = self._wire.empty(chosen, DTYPES[dtype])
+                self._wire.gather(chosen, shard, joined)()
+                return joined if keep else None
             case Request.Read(param, name):
-                return state.piece(param, name).float()
+                return state.read(param, name)
             case Request.ReadReplica(param):
                 place = self.layout.params[param]
-                return place.shaped(state.weights[place.bucket], place.offset).float()
+                return place.shaped(
+                    state.buffer(buckets[place.bucket], "weight"), place.offset
+                ).float()
             case Request.Write(param, name, dtype, values):
+                self._norms = None if name == "grad" else self._norms
                 state.write(param, name, view(values, DTYPES[dtype]))
         return None
 
     def _gather(self, gather: int, bucket: Bucket, scales: list[float] | None, keep: bool) -> None:
-        shard = self._shard(bucket)
+        wire, host = self._wire, None if self._has_shards else self._host
+        shard = self._state.shard(bucket) if host is None else host.weights(bucket)
+        joined = wire.empty(bucket, bucket.dtype if scales is None else torch.uint8)
         if scales is not None:
-            weights, shard = shard, torch.zeros_like(shard, dtype=torch.uint8)
-            for place, scale in zip(bucket.params, scales, strict=True):
-                factor = torch.full((), scale, dtype=torch.float32, device=self._device)
-                values = cast(place.in_shard(weights), E4M3, factor)[0].values
-                place.in_shard(shard).copy_(values.view(torch.uint8))
-        pending, unpack = self._wire.gather(bucket, shard), self._wire.unpack
+            weights = shard.to(self._device, non_blocking=True).to(bucket.dtype)
+            pending = wire.gather(bucket, kernels.to_fp8(bucket, weights, scales), joined)
+        elif host is not None:
+            pending = host.upload(lambda: wire.gather(bucket, shard, joined))
+        else:
+            pending = wire.gather(bucket, shard, joined)
         if keep:
-            self._arriving[gather].append((bucket, lambda: unpack(bucket, pending())))
+            self._arriving[gather].append((bucket, lambda: wire.unpack(bucket, pending())))
         else:
             pending()
-
-    def _shard(self, bucket: Bucket) -> Tensor:
-        if self._host is not None and (bucket.kept or bucket.index not in self._state.weights):
-            return self._host.weights(bucket).to(self._device, non_blocking=True)
-        return self._state.shard(bucket)
-
-    def _reduce(
-        self, bucket: Bucket, sums: list[tuple[int, bool]], own: dict[int, Tensor], factor: float
-    ) -> None:
-        self._activate(bucket)
-        self._own_norms += kernels.norms(list(own.values()))
-        joined = self._wire.pack(bucket, own)
-        if own and factor != 1:
-            joined.mul_(factor)
-        self._reducing.append((self._wire.reduce(bucket, joined), sums))
-        while len(self._reducing) > self._in_flight:
-            self._accumulate(*self._reducing.popleft())
-
-    def _accumulate(self, pending: Pending, sums: list[tuple[int, bool]]) -> None:
-        shard = pending()
-        places = [(self.layout.params[param], fresh) for param, fresh in sums]
-        if self._host is not None:
-            with self._host.side_stream(shard):
-                for place, fresh in places:
-                    self._host.accumulate(place, place.in_shard(shard), fresh)
-            return
-        for replaces in (True, False):
-            operation: Any = torch._foreach_copy_ if replaces else torch._foreach_add_
-            if chosen := [place for place, fresh in places if fresh == replaces]:
-                totals = self._state.pieces([place.index for place in chosen], "grad")
-                operation(totals, [place.in_shard(shard) for place in chosen])
 
     def _activate(self, bucket: Bucket) -> None:
         if self._host is None:
             self._state.activate(bucket)
 
     def _finish_reduces(self) -> None:
-        while self._reducing:
-            self._accumulate(*self._reducing.popleft())
+        self._reduces.finish()
         if self._host is not None:
             self._host.synchronize()
 
+    def _measure(self, params: list[int]) -> Tensor:
+        self._finish_reduces()
+        self._reduces.held.clear()  # of a window that was dropped
+        self._fetch_own_norms(fetch := Fetch())
+        sums = self._sum_norms(params, fetch)
+        own, self._own_norms, self._norms = self._own_norms, [], None
+        return torch.cat([*(norms() for norms in own), sums])
+
+    def _fetch_own_norms(self, fetch: Fetch) -> None:
+        if self._reduces.own_norms:
+            self._own_norms.append(fetch.add(torch.stack(self._reduces.own_norms)))
+            self._reduces.own_norms = []
+
+    def _fetch_norms(self, params: list[int], fetch: Fetch) -> None:
+        """Unless they are known, as after the script has clipped."""
+        places = self.layout.params
+        params = [param for param in params if places[param].stop > places[param].start]
+        if params and (self._norms is None or not set(params) <= set(self._norms[0])):
+            norms = kernels.norms(self._state.pieces(params, "grad"))
+            self._norms = params, fetch.add(torch.stack(norms))
+
+    def _sum_norms(self, params: list[int], fetch: Fetch) -> Tensor:
+        self._fetch_norms(params, fetch)
+        known = (
+            dict(zip(self._norms[0], self._norms[1]().tolist(), strict=True)) if self._norms else {}
+        )
+        return torch.tensor([known.get(p, 0) for p in params], dtype=torch.float32, device="cpu")
+
+    def _upload(self, bucket: Bucket) -> None:
+        """Starts to copy this rank's weights to where they are gathered from, if that is there."""
+        host, in_place = (
+            self._host,
+            bucket.is_joined_as_gathered if bucket.kept else self._has_shards,
+        )
+        if host is not None and in_place and bucket.index not in self._uploads:
+            target = self._state.shard(bucket)
+
+            def start() -> Pending:
+                target.copy_(host.weights(bucket), non_blocking=True)
+                return lambda: target
+
+            self._uploads[bucket.index] = host.upload(start)
+
     def _publish(self, buckets: list[Bucket]) -> None:
-        gathers: deque[tuple[Bucket, Pending]] = deque()
+        state, wire, gathers = self._state, self._wire, deque[tuple[Bucket, Pending]]()
         for bucket in buckets:
-            if bucket.kept and (bucket.cut is not None or self._host is not None):
-                gathers.append((bucket, self._wire.gather(bucket, self._shard(bucket))))
-            elif self._host is not None and bucket.index in self._state.weights:
-                shard = self._state.weights[bucket.index]
-                shard.copy_(self._host.weights(bucket), non_blocking=True)
-            while len(gathers) > (self._in_flight if bucket is not buckets[-1] else 0):
+            self._upload(bucket)
+            uploaded = self._uploads.pop(bucket.index, lambda: None)()
+            if bucket.kept and bucket.cut is not None:
+                is_on_host = self._host is not None and uploaded is None
+                shard = self._host.weights(bucket) if is_on_host else state.shard(bucket)  # type: ignore[union-attr]
+                in_place = bucket.is_joined_as_gathered
+                joined = (
+                    state.buffer(bucket, "weight") if in_place else wire.empty(bucket, bucket.dtype)
+                )
+                gathers.append((bucket, wire.gather(bucket, shard, joined)))
+            while len(gathers) > (_PUBLISHED_AHEAD if bucket is not buckets[-1] else 0):
                 done, pending = gathers.popleft()
-                torch._foreach_copy_(self._state.whole(done), self._wire.unpack(done, pending()))
-        if self._host is not None:
-            self._host.synchronize()
+                joined = pending()
+                if not done.is_joined_as_gathered:
+                    torch._foreach_copy_(state.whole(done), wire.unpack(done, joined))

@@ -136,6 +136,7 @@ class Gradients(Copies[int]):
             self._take_back(self._spent.tensors)
             for index, tensor in self._spent.tensors.items():
                 self._expire(index, tensor)
+            self._core.clear_spent()
         self._spent = None
 
     def _replace(self, new: dict[int, Tensor]) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import _core
+from .._bridge.tensors import DTYPE_NAMES
 from .weights import Weights
 
 
@@ -27,20 +28,20 @@ def gather(
 ) -> OrderedDict[str, Any]:
     """Every rank must call it. Weights are fp32, unless ``dtypes`` has their key."""
     weights.sync_for("state_dict")
-    masters: dict[int, Tensor | None] = {}
+    own = {key: entry for key, entry in entries(model, weights).items() if key not in skipped}
+    wanted = {e: (dtypes or {}).get(k, torch.float32) for k, e in own.items() if isinstance(e, int)}
+    # They travel in the dtype that is asked for, if that is one of ours for all.
+    common = set(wanted.values())
+    dtype = common.pop() if len(common) == 1 and common <= DTYPE_NAMES.keys() else torch.float32
+    masters = weights.read("state_dict", list(wanted), dtype, keep)
     state: OrderedDict[str, Any] = OrderedDict()
-    for key, entry in entries(model, weights).items():
-        if key in skipped:
-            continue
+    for key, entry in own.items() if keep else ():
         if isinstance(entry, int):
-            if entry not in masters:
-                master = weights.read("state_dict", entry)
-                masters[entry] = master.to((dtypes or {}).get(key, master.dtype)) if keep else None
-            state[key] = masters[entry]
+            state[key] = masters[entry] = masters[entry].to(wanted[entry])
         else:
             [value] = entry
             state[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
-    return state if keep else OrderedDict()
+    return state
 
 
 def load(

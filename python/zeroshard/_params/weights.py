@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core
-from .._bridge.layout import Bucket
-from .._bridge.tensors import checksum, export, forbid, freed, view, with_own_storage
+from .._bridge.fetch import Fetch
+from .._bridge.tensors import DTYPE_NAMES, export, freed, view
 from .._executors.base import Executor
 from .._ranks.world import World
 from .construction import new_handle
+from .kept import KeptParams
 from .model import buffers, move_buffers
 from .sharded import ShardedParams
 from .stored import Stored
 
 
 class Weights:
-    """The parameters of one engine. Those that stay whole are plain views of its buffers."""
+    """The parameters of one engine."""
 
     # By a parameter's id. An owner keeps its parameters alive, so an id here is never stale.
     owners: ClassVar[WeakValueDictionary[int, "Weights"]] = WeakValueDictionary()
@@ -38,15 +39,7 @@ class Weights:
         self.names, self.params = list(named), list(named.values())
         self.index_of = {id(param): index for index, param in enumerate(self.params)}
         self.sharded = ShardedParams(world, core, executor, device)
-        self._kept = {b: executor.kept(b) for b in self._layout.buckets if b.kept}
-        self._buffers = {
-            place.index: tensor
-            for bucket, (_, tensors) in self._kept.items()
-            for place, tensor in zip(bucket.params, tensors, strict=True)
-        }
-        # The model's aliases of those.
-        self._views = {index: with_own_storage(tensor) for index, tensor in self._buffers.items()}
-        self._checksums: dict[Bucket, Tensor] = {}
+        self._kept = KeptParams(world, core, executor, self.names, self.params)
 
     @classmethod
     def check_unowned(cls, named: dict[str, nn.Parameter]) -> None:
@@ -73,8 +66,8 @@ class Weights:
             self._executor.write(place.index, value)
             del value
             param.grad, self.owners[id(param)] = None, self
-            if place.index in self._views:
-                param.data = self._views[place.index]
+            if place.index in self._kept.views:
+                param.data = self._kept.views[place.index]
             else:
                 self.sharded.add(name, param, place)
             freed(4 * place.numel)
@@ -95,60 +88,26 @@ class Weights:
     def changed(self, params: list[int]) -> None:
         """The engine has written ``params``."""
         self.sharded.changed(params)
-        torch.autograd.graph.increment_version([self.params[i] for i in params if i in self._views])
-        for index in {self._layout.params[param].bucket for param in params}:
-            bucket = self._layout.buckets[index]
-            # Elsewhere the model's weights are the masters, and a write needs no noticing.
-            if bucket.kept and (bucket.dtype != torch.float32 or self._executor.offloaded):
-                self._checksums[bucket] = checksum(self._kept[bucket][0])
+        self._kept.changed(params)
 
-    def sync_writes(self, for_step: bool = False) -> None:
+    def sync_writes(self, for_step: bool = False, fetch: Fetch | None = None) -> None:
         """Takes over what the user has written to the model since the engine last did."""
         self.sharded.sync_writes(self.sharded.handles.values())
-        for index, own in self._views.items():
-            if self.params[index].data_ptr() != own.data_ptr():
-                self._take_assigned(index)
-
-        def is_compared(bucket: Bucket) -> bool:
-            """Whether differences between the ranks' copies would be lost."""
-            is_used = not for_step or any(self.params[p.index].requires_grad for p in bucket.params)
-            return is_used and bucket.cut is not None and self._world.size > 1
-
-        buckets = [b for b in self._kept if b in self._checksums or is_compared(b)]
-        sums = [checksum(self._kept[bucket][0]) for bucket in buckets]
-        values = torch.stack([*sums, *self._checksums.values()]).tolist() if sums else []
-        now = dict(zip(buckets, values, strict=False))
-        before = dict(zip(self._checksums, values[len(sums) :], strict=True))
-        self._checksums = {b: s for b, s in zip(buckets, sums, strict=True) if b in before}
-        for bucket in before:
-            for place in bucket.params if now[bucket] != before[bucket] else ():
-                self._world.run(self._core.adopt(place.index, export(self._views[place.index])))
-        self._core.set_fingerprints([(b.index, now[b]) for b in buckets if is_compared(b)])
-
-    def _take_assigned(self, index: int) -> None:
-        """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
-        param, old = self.params[index], self._views[index]
-        if (param.shape, param.dtype, param.device) != (old.shape, old.dtype, old.device):
-            raise RuntimeError(
-                f"the parameter {self.names[index]} changed its shape, dtype or device after "
-                "initialize; change the model before initialize"
-            )
-        storage, value = old.untyped_storage(), param.data.clone()
-        if hasattr(storage, "_swap_data_ptr_"):
-            storage._swap_data_ptr_(storage.clone())
-        else:
-            forbid(storage, f"this data of {self.names[index]} was overwritten; clone it before")
-        param.data = self._views[index] = with_own_storage(self._buffers[index]).copy_(value)
+        self._kept.sync_writes(for_step, fetch or Fetch())
 
     def sync_for(self, call: str) -> None:
         """The same before the weights are read from their owners. Every rank must call it."""
         self.sync_writes()
         self._world.run(self._core.check_replicas(call))
 
-    def read(self, call: str, index: int) -> Tensor:
-        """A parameter's whole master, on the CPU. Every rank must call it."""
-        flat = view(self._world.run(self._core.read(call, index)), torch.float32)
-        return flat.view(self._layout.params[index].shape)
+    def read(
+        self, call: str, indices: list[int], dtype: torch.dtype, keep: bool = True
+    ) -> dict[int, Tensor]:
+        """Whole masters on the CPU, for a rank that is to ``keep`` them. All must call it."""
+        wholes = self._world.run(self._core.read_masters(call, indices, DTYPE_NAMES[dtype], keep))
+        return {
+            i: view(whole, dtype).view(self._layout.params[i].shape) for i, whole in wholes.items()
+        }
 
     def load(self, call: str, values: Mapping[int, Tensor], problem: str | None) -> None:
         """Overwrites weights on every rank, unless one of them has a ``problem``."""
@@ -198,10 +157,14 @@ class Weights:
         """Turns the parameters into plain ones again. Every rank must call it."""
         self.sync_for("destroy")
         self.sharded.release_all()
-        for index, param in enumerate(self.params):
-            dtype = dtypes.get(self.names[index], param.dtype)
-            value = self.read("destroy", index).to(self._device, dtype, copy=True)
-            if (handle := self.sharded.handles.pop(index, None)) is not None:
-                handle.restore()
-            param.data = value
-            del self.owners[id(param)]
+        for bucket in self._layout.buckets:
+            indices = [place.index for place in bucket.params]
+            for index, value in self.read("destroy", indices, torch.float32).items():
+                param = self.params[index]
+                value = value.to(
+                    self._device, dtypes.get(self.names[index], param.dtype), copy=True
+                )
+                if (handle := self.sharded.handles.pop(index, None)) is not None:
+                    handle.restore()
+                param.data = value
+                del self.owners[id(param)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import _core
+from .._bridge.fetch import Fetch
 from .._bridge.log import logger
 from .._bridge.tensors import PlainTensors
 from .._executors.base import Executor
@@ -195,7 +196,8 @@ class Backward:
     def note_loss(self, loss: Tensor, weight: float | None, divided: bool) -> None:
         self._losses.append((loss.detach(), weight, divided))
 
-    def take_losses(self) -> list[tuple[float, float | None, bool]]:
-        """Asked only at the step, because it waits for the device."""
-        losses, self._losses = self._losses, []
-        return [(loss.float().sum().item(), weight, divided) for loss, weight, divided in losses]
+    def take_losses(self, fetch: Fetch) -> Callable[[], list[tuple[float, float | None, bool]]]:
+        """Gives a function for their values, which waits for the device."""
+        losses = [(fetch.add(loss), weight, divided) for loss, weight, divided in self._losses]
+        self._losses = []
+        return lambda: [(get().float().sum().item(), w, divided) for get, w, divided in losses]

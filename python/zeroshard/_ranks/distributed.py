@@ -65,7 +65,8 @@ def init_distributed(
     if (device := default_device()).type == "cuda":
         torch.cuda.set_device(device)
     backend = dist_backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    dist.init_process_group(backend, init_method, timeout, size, rank, store)
+    bound = device if device.type == "cuda" and "nccl" in backend else None
+    dist.init_process_group(backend, init_method, timeout, size, rank, store, device_id=bound)
 
 
 def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
@@ -81,11 +82,22 @@ def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
         return start(use_libuv=False)
 
 
-def default_device() -> torch.device:
-    """This rank's GPU if there is one, as DeepSpeed chooses it."""
+def default_device(group: dist.ProcessGroup | None = None) -> torch.device:
+    """This rank's GPU if there is one: the one ``group`` is bound to, or as DeepSpeed chooses."""
     if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    if (bound := getattr(group, "bound_device_id", None)) is not None and bound.type == "cuda":
+        return torch.device(bound)
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    # A launcher may show each rank only its own GPU.
+    if (count := torch.cuda.device_count()) == 1:
+        return torch.device("cuda", 0)
+    if index >= count:
+        raise RuntimeError(
+            f"LOCAL_RANK is {index}, but this machine shows {count} GPUs; start one rank for each "
+            "GPU, or set DS_ACCELERATOR=cpu"
+        )
+    return torch.device("cuda", index)
 
 
 def private_store(group: dist.ProcessGroup, name: str) -> Store:
@@ -94,26 +106,34 @@ def private_store(group: dist.ProcessGroup, name: str) -> Store:
 
 
 def private_group(
-    like: dist.ProcessGroup, name: str, seconds: float, device: torch.device
+    like: dist.ProcessGroup,
+    name: str,
+    seconds: float,
+    device: torch.device,
+    parts: list[list[int]] | None = None,
 ) -> dist.ProcessGroup:
-    """A group with the same ranks, for tensors on ``device``: gloo on the CPU, or else as ``like``.
+    """A group for tensors on ``device``: gloo on the CPU, or else as ``like``. It has the ranks of
+    ``like``, or those of this rank's list among ``parts``.
 
     ``new_group`` needs all ranks of the job, so the other groups are unknown to torch.distributed.
     """
     timeout, on_cpu = timedelta(seconds=seconds), device.type == "cpu"
+    parts = parts or [list(range(like.size()))]
+    [(number, own)] = [(n, part) for n, part in enumerate(parts) if like.rank() in part]
     if not on_cpu and like.size() == dist.get_world_size():
-        group = dist.new_group(timeout=timeout, backend=dist.get_backend(like))
+        group = [dist.new_group(part, timeout, dist.get_backend(like)) for part in parts][number]
         assert isinstance(group, dist.ProcessGroup)
         return group
-    store, types = private_store(like, name), dist.ProcessGroup.BackendType
+    store, types = private_store(like, f"{name}/{number}"), dist.ProcessGroup.BackendType
+    rank, size = own.index(like.rank()), len(own)
     kind: Any = dist.ProcessGroupGloo if on_cpu else type(like._get_backend(device))
     options, label = timeout, types.GLOO
     if kind is not dist.ProcessGroupGloo:
         options, label = kind.Options(), types.CUSTOM
         options._timeout = timeout
-    group = dist.ProcessGroup(store, like.rank(), like.size())
+    group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(label)
-    group._register_backend(device, label, kind(store, like.rank(), like.size(), options))
+    group._register_backend(device, label, kind(store, rank, size, options))
     return group
 
 

@@ -44,8 +44,9 @@ class Link:
         self._users_group = group
         # Agreement has its own group, so that it never queues behind tensors.
         self.group = private_group(group, "agreement", seconds, _CPU)
-        # By type of device, each with the seconds that it allows.
-        self._tensor_groups = {"cpu": (private_group(group, "cpu", seconds, _CPU), seconds)}
+        # By type of device, size and stride, each with the seconds that it allows.
+        cpu = private_group(group, "cpu", seconds, _CPU)
+        self._tensor_groups = {("cpu", group.size(), 1): (cpu, seconds)}
         self.seconds = seconds
         self._rank, self._size = group.rank(), group.size()
         self._store = private_store(group, "failures")
@@ -54,19 +55,25 @@ class Link:
         # for that while Python shuts down aborts the process.
         atexit.register(lambda: time.sleep(max(0, self._last_wait + 0.2 - time.monotonic())))
 
-    def tensor_group(self, device: torch.device) -> dist.ProcessGroup:
-        """The group that moves tensors. Every rank must make the first call for a device.
+    def tensor_group(
+        self, device: torch.device, size: int | None = None, stride: int = 1
+    ) -> dist.ProcessGroup:
+        """The group that moves tensors between all ranks, or ``size`` that are ``stride`` apart.
+        Every rank must make the first call for each.
 
         Ranks that follow a script issue collectives without knowing where the others are. On the
         user's group, one of those could be paired with one of the user's own.
         """
-        if device.type not in self._tensor_groups:
-            group = private_group(self._users_group, device.type, self.seconds, device)
-            self._tensor_groups[device.type] = group, 0
-        group, seconds = self._tensor_groups[device.type]
+        key = (device.type, size := size or self._size, stride)
+        if key not in self._tensor_groups:
+            firsts = [rank for rank in range(self._size) if rank % (size * stride) < stride]
+            parts = [list(range(first, first + size * stride, stride)) for first in firsts]
+            group = private_group(self._users_group, str(key), self.seconds, device, parts)
+            self._tensor_groups[key] = group, 0
+        group, seconds = self._tensor_groups[key]
         if seconds < self.seconds + _GRACE:
             set_timeout(group, device, self.seconds + _GRACE)
-            self._tensor_groups[device.type] = group, self.seconds + _GRACE
+            self._tensor_groups[key] = group, self.seconds + _GRACE
         return group
 
     def all_gather(self, part: Tensor, seconds: float) -> Tensor:

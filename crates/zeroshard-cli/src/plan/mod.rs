@@ -1,5 +1,6 @@
 //! `zeroshard plan`: what a job needs on each rank, at every stage, before it starts.
 
+mod cluster;
 mod shapes;
 
 use std::path::PathBuf;
@@ -36,6 +37,8 @@ pub struct Args {
     /// What runs the model [default: by zeroshard.transport, and cpu for "auto"]
     #[arg(long, value_name = "WHAT")]
     on: Option<Target>,
+    #[command(flatten)]
+    links: cluster::Links,
     /// Print JSON, with sizes in bytes
     #[arg(long)]
     json: bool,
@@ -106,16 +109,27 @@ pub fn run(args: &Args) -> Result<()> {
             .push("Burn has its own copy of the weights that stay whole, which is counted.".into());
     }
 
+    if let Some(size) = given.shard_size {
+        notes.push(match runner {
+            Runner::Mpi => "shard_size has no effect over MPI.".into(),
+            _ => format!("From stage 1 on, state is cut over groups of {size} rank(s)."),
+        });
+    }
     if given.fp8.enabled {
         notes.push("FP8 saves no training state. At stage 3 it gathers less than is shown.".into());
     }
 
     let (optimizer, updater) = (hyper.rule.name(), Updater::Kernel(hyper));
     let updaters = vec![Some(&updater); params.len()];
+    let plan_of = |config: &Config| -> Result<Plan> {
+        Ok(Plan::new(&params, &updaters, config.settings(), (ranks, accumulation), runner)?)
+    };
     let plan_at = |stage: u8| -> Result<Plan> {
         let config = config.with("zero_optimization.stage", stage)?;
-        Ok(Plan::new(&params, &updaters, config.settings(), (ranks, accumulation), runner))
+        plan_of(&config)
     };
+    let own = plan_at(given.stage)?;
+    let estimates = args.links.estimate(&config, ranks, plan_of)?;
     // An offload section that the config's own stage ignores may be incomplete.
     let plans = (0..=3).filter_map(|stage| Some((stage, plan_at(stage).ok()?))).collect::<Vec<_>>();
     let count: usize = params.iter().map(Param::numel).sum();
@@ -126,10 +140,13 @@ pub fn run(args: &Args) -> Result<()> {
         Runner::Torch => "PyTorch over torch.distributed",
     };
     if args.json {
-        let mut all = to_json(given.stage, &plan_at(given.stage)?);
+        let mut all = to_json(given.stage, &own);
         let stages = plans.iter().map(|(stage, plan)| to_json(*stage, plan));
         (all["ranks"], all["params"], all["on"]) = (ranks.into(), count.into(), on.into());
         (all["stages"], all["notes"]) = (stages.collect(), notes.into());
+        if let Some(estimates) = &estimates {
+            all["communication_estimate"] = estimates.to_json();
+        }
         say(&format!("{all:#}"));
     } else {
         let precision = given.precision;
@@ -141,6 +158,7 @@ pub fn run(args: &Args) -> Result<()> {
             table(&plans, given.stage),
             notes.join("\n")
         ));
+        estimates.iter().for_each(|estimates| say(&estimates.to_text()));
     }
     Ok(())
 }
@@ -157,9 +175,9 @@ fn runner(args: &Args, transport: TransportKind) -> Runner {
     }
 }
 
-fn to_json(stage: u8, Plan { memory, sent }: &Plan) -> Value {
+fn to_json(stage: u8, Plan { memory, sent, shard_size, .. }: &Plan) -> Value {
     json!({
-        "stage": stage, "device_bytes": memory.device, "host_bytes": memory.host,
+        "stage": stage, "shard_size": shard_size, "device_bytes": memory.device, "host_bytes": memory.host,
         "disk_bytes": memory.disk, "sent_bytes_per_step": sent,
         "bytes_by_kind": {
             "weights": memory.weights, "masters": memory.masters, "gradients": memory.gradients,
@@ -173,7 +191,7 @@ fn table(plans: &[(u8, Plan)], own: u8) -> String {
         let rest: String = cells[1..].iter().map(|cell| format!("{cell:>13}")).collect();
         format!("{mark} {:>5}{rest}", cells[0])
     };
-    let rows = plans.iter().map(|(stage, Plan { memory: m, sent })| {
+    let rows = plans.iter().map(|(stage, Plan { memory: m, sent, .. })| {
         let sizes = [0, m.device, m.host, m.disk, *sent, m.total(), m.gathered + m.buffers];
         let mut cells = sizes.map(show_bytes);
         cells[0] = stage.to_string();

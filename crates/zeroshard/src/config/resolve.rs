@@ -25,11 +25,13 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
             Some("whole") => LayoutKind::Whole,
             _ => LayoutKind::Flat,
         },
+        shard_size: shard_size(keys)?,
+        reduce_dtype: reduce_dtype(keys)?,
         pack: keys.flag("zeroshard.pack"),
         bucket_size: limit("reduce_bucket_size").max(1),
         param_persistence_threshold: limit("stage3_param_persistence_threshold"),
         model_persistence_threshold: limit("stage3_model_persistence_threshold"),
-        prefetch_size: limit("stage3_prefetch_bucket_size"),
+        prefetch_size: size("zero_optimization.stage3_prefetch_bucket_size"),
         overlap_comm: keys.flag("zero_optimization.overlap_comm"),
         gather_16bit_weights_on_model_save: keys
             .flag("zero_optimization.stage3_gather_16bit_weights_on_model_save"),
@@ -90,6 +92,30 @@ fn precision(keys: &Entries) -> Result<Dtype> {
         (true, false) => Ok(Dtype::F16),
         (false, true) => Ok(Dtype::Bf16),
         (false, false) => Ok(Dtype::F32),
+    }
+}
+
+fn shard_size(keys: &Entries) -> Result<Option<usize>> {
+    let (ours, theirs) = ("zeroshard.shard_size", "zero_optimization.mics_shard_size");
+    let given = |path| keys.given(path)?.value.as_ref()?.as_f64().filter(|&size| size > 0.0);
+    match (given(ours), given(theirs)) {
+        (Some(a), Some(b)) if a != b => {
+            Err(keys.error(ours, format!("{ours} is {a}, but {theirs} is {b}; keep one")))
+        }
+        (a, b) => Ok(a.or(b).map(|size| size as usize)),
+    }
+}
+
+fn reduce_dtype(keys: &Entries) -> Result<Option<Dtype>> {
+    let path = "communication_data_type";
+    let Some(name) = keys.given(path).and_then(|entry| entry.value.as_ref()?.as_str()) else {
+        return Ok(None);
+    };
+    match name.to_lowercase().trim_start_matches("torch.") {
+        "fp32" | "float32" => Ok(Some(Dtype::F32)),
+        "bf16" | "bfp16" | "bfloat16" => Ok(Some(Dtype::Bf16)),
+        "fp16" | "float16" => Ok(Some(Dtype::F16)),
+        _ => Err(keys.error(path, format!("{path} is {name:?}, but must be fp32, bf16 or fp16"))),
     }
 }
 

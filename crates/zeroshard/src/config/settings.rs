@@ -15,6 +15,12 @@ pub struct Settings {
     pub stage: u8,
     /// How elements are dealt to ranks.
     pub layout: LayoutKind,
+    /// The neighbouring ranks that state is cut over, if not all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard_size: Option<usize>,
+    /// The format in which the torch executor sums gradients, if the config names one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reduce_dtype: Option<Dtype>,
     /// With the `tensor` layout, whether a unit's pieces travel together.
     pub pack: bool,
     /// With the packed `tensor` layout, the most elements that travel together.
@@ -23,8 +29,8 @@ pub struct Settings {
     pub param_persistence_threshold: usize,
     /// The most elements that may stay whole by that rule, over the entire model.
     pub model_persistence_threshold: usize,
-    /// How many elements the torch executor gathers ahead of their use.
-    pub prefetch_size: usize,
+    /// How many elements the torch executor gathers ahead of their use, if the config says.
+    pub prefetch_size: Option<usize>,
     /// Whether the torch executor communicates while it computes.
     pub overlap_comm: bool,
     /// Whether `save_16bit_model` is expected to gather a stage-3 model.

@@ -12,7 +12,7 @@ use zeroshard_kernels::{Cpu, Floats};
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::numerics;
-use crate::schedule::{Edit, Edits, Event, Query, Standing};
+use crate::schedule::{Edit, Edits, Event, Passes, Query, Standing, Sums};
 use crate::store::GRAD;
 
 const CALL: &str = "a write to gradients";
@@ -53,8 +53,19 @@ impl Engine {
         if !self.passes(|passes| passes.ledger.is_empty()) {
             return Ok((answers, self.grad_factor(&standings)?));
         }
-        let gone = "Lamb's step has overwritten the gradients; read them before the step";
-        Ok((answers, self.spent_factor.ok_or_else(|| Error::Usage(gone.into()))?))
+        let gone = "the last step's gradients are gone, because Lamb overwrote them or another \
+                    rank has gone on to a forward pass; read them before the step";
+        let factor = self.spent_factor.filter(|_| !standings.iter().any(|own| own.freed));
+        Ok((answers, factor.ok_or_else(|| Error::Usage(gone.into()))?))
+    }
+
+    /// This rank's script will no longer read the gradients that the last step has used.
+    pub fn clear_spent(&self) {
+        self.passes(|Passes { ledger, .. }| {
+            if ledger.spent_sums == Sums::Kept {
+                ledger.spent_sums = Sums::Cleared;
+            }
+        });
     }
 
     fn grad_factor(&self, standings: &[Standing]) -> Result<f64> {
@@ -96,6 +107,7 @@ impl Engine {
         self.drive(&mut self.driver(), Event::EndWindow, &mut Vec::new()).await?;
         let own = self.passes(|passes| std::mem::take(&mut passes.window.edits));
         let all = self.together(CALL).share(&own).await?;
+        self.driver().executor(self.id).sum_groups();
         self.apply_edits(&self.common_edits(all.into_iter().enumerate())?).await
     }
 

@@ -11,6 +11,7 @@ mod checkpoint;
 mod fp8;
 mod gradients;
 mod groups;
+mod masters;
 mod memory;
 mod moments;
 mod pass;

@@ -17,12 +17,11 @@ impl Engine {
     pub(super) fn skip(&mut self, findings: &[Finding]) -> Result<Option<String>> {
         let bad_loss =
             findings.iter().position(|finding| finding.loss.is_some_and(|loss| !loss.is_finite()));
-        let gradient = match findings.iter().filter_map(|finding| finding.fault).min() {
+        let faults = findings.iter().filter_map(|finding| finding.fault);
+        let gradient = match faults.min_by_key(|&fault| (fault.rank.is_none(), fault)) {
             Some(Fault { param, rank }) => {
-                format!(
-                    "the gradient of {} is not finite on rank {rank}",
-                    self.layout.params[param].name
-                )
+                let place = rank.map_or(String::new(), |rank| format!(" on rank {rank}"));
+                format!("the gradient of {} is not finite{place}", self.layout.params[param].name)
             }
             None => "the sum of the gradients overflows".into(),
         };

@@ -7,7 +7,7 @@ use super::{Engine, Model, Progress};
 use crate::config::{Batch, Choice, Config, Settings, TransportKind};
 use crate::error::{Error, Result};
 use crate::executor::Executor;
-use crate::layout::{Layout, Mesh, Param};
+use crate::layout::{Fabric, Layout, Param};
 use crate::memory::{Claim, Headroom, Job, Runner, refusal};
 use crate::monitor::Monitor;
 use crate::numerics::Scaler;
@@ -46,9 +46,11 @@ impl Engine {
         let batch = config.batch(world.size())?;
 
         let Model { params, updaters, scheduled, views } = model;
-        let mesh = Mesh::of_stage(settings.stage, world.size());
-        let layout = Arc::new(Layout::new(params, settings, mesh));
         let (runner, accumulation) = (Runner::of(world.facts.transport, views), batch.accumulation);
+        let on_accelerator = headroom.device.is_some();
+        let fabric = if on_accelerator { Fabric::Accelerators } else { runner.fabric() };
+        let mesh = runner.mesh(settings, world.size())?;
+        let layout = Arc::new(Layout::new(params, settings, mesh, fabric));
         let updater = |param: &Param| updaters.get(param.group.filter(|_| !param.frozen)?);
         let trained = &Vec::from_iter(layout.params.iter().map(updater));
         let job = Job { layout: &layout, settings, runner, accumulation, updaters: trained };
@@ -59,7 +61,7 @@ impl Engine {
         }
 
         let shared = world.facts.shares_memory;
-        let access = Access { views: runner == Runner::Views, shared };
+        let access = Access { views: runner == Runner::Views, shared, on_accelerator };
         let store = (runner != Runner::Torch || settings.offloads())
             .then(|| Store::new(&layout, rank, settings, trained, access))
             .transpose()
@@ -72,14 +74,16 @@ impl Engine {
         let fp8 = Arc::new(Mutex::new(Scales::new(settings.fp8, fp8_weights)));
         let policy = Policy {
             accumulation,
-            prefetch: runner.prefetch(settings),
+            frees_gradients: runner == Runner::Torch && settings.stage == 3 && !settings.offloads(),
+            prefetch: runner.prefetch(settings, &layout),
             holds: !shared && settings.stage < 2,
             serves_gathers: !shared && layout.buckets.iter().any(|bucket| !bucket.kept),
         };
         let mut driver = world.driver();
         let (id, links) = (driver.created, (driver.transport.as_ref(), &driver.mailbox));
         let executor = Executor::new((id, rank), &layout, store, links, Arc::clone(&fp8));
-        let executor = driver.guard(executor)?;
+        let mut executor = driver.guard(executor)?;
+        executor.measures_sent = !on_accelerator;
         driver.add(executor, Passes::new(id, &layout, policy));
         config
             .warnings()
@@ -153,7 +157,10 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
 
 /// One line for each thing that must be the same on every rank.
 fn describe(settings: &Settings, model: &Model) -> Vec<String> {
-    let values = serde_json::to_value(settings).unwrap_or_default();
+    let mut values = serde_json::to_value(settings).unwrap_or_default();
+    // Also where they are absent, so that the ranks' lines stay aligned.
+    values["shard_size"] = settings.shard_size.into();
+    values["reduce_dtype"] = serde_json::json!(settings.reduce_dtype);
     let settings = values
         .as_object()
         .into_iter()

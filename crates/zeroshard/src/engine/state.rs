@@ -83,11 +83,16 @@ impl Engine {
     /// The whole of a parameter's state `name`, in fp32. Every rank must call it.
     pub async fn read(&self, call: &str, param: usize, name: &'static str) -> Result<Vec<f32>> {
         self.meet(call, None).await?;
+        self.read_whole(param, name).await
+    }
+
+    /// The same, for ranks that have met.
+    pub(super) async fn read_whole(&self, param: usize, name: &'static str) -> Result<Vec<f32>> {
         let piece = self.read_piece(param, name).await?;
-        if self.layout.bucket_of(param).cut.is_none() {
-            return Ok(piece);
+        match self.layout.bucket_of(param).cut {
+            None => Ok(piece),
+            Some(_) => self.join_pieces(param, &piece).await,
         }
-        self.join_pieces(param, &piece).await
     }
 
     /// The whole that every rank's `piece` of a sharded `param` makes. The ranks must have met.

@@ -92,6 +92,7 @@ impl Engine {
         }
 
         self.world.clock().switch(Activity::Update);
+        self.driver().executor(self.id).sum_groups();
         let scale = self.fold_edits(edits.as_ref().unwrap_or(&Edits::new())).await?;
         let (params, findings) = self.measure(window.loss).await?;
         edits?;
@@ -118,6 +119,7 @@ impl Engine {
 
         self.progress.steps += 1;
         let skipped = if squares.is_finite() { self.accept() } else { self.skip(&findings)? };
+        self.driver().executor(self.id).was_skipped = skipped.is_some();
         let params = if skipped.is_none() { params } else { Vec::new() };
         params.iter().for_each(|&param| self.progress.counts[param] += 1);
         let lr = updaters.first().and_then(Updater::lr).unwrap_or(0.0);
@@ -223,7 +225,7 @@ impl Engine {
         let is_lamb = |(_, step): &mut (usize, Step)| matches!(step.hyper.rule, Rule::Lamb { .. });
         let lambs = steps.extract_if(.., is_lamb).collect();
         steps.extend(self.with_trust_ratios(lambs).await?);
-        self.execute(async |executor| executor.update(&steps, foreign)).await
+        self.execute(async |executor| executor.update(&steps, foreign).await).await
     }
 
     /// Advances Lamb's moments, and finds its factors from the norms of each whole weight and update.

@@ -41,6 +41,10 @@ impl Engine {
         };
         let micro = self.batch.micro.map_or("as given".into(), |micro| micro.to_string());
         let autos = self.config.autos().iter().map(|(key, value)| format!("{key} = {value}"));
+        let groups_of_ranks = match layout.is_hybrid() {
+            true => format!("{} of {} rank(s) each", layout.mesh.replicate, layout.mesh.shard),
+            false => String::new(),
+        };
         let rows = [
             (
                 "model",
@@ -51,6 +55,7 @@ impl Engine {
                     layout.units()
                 ),
             ),
+            ("groups", groups_of_ranks),
             ("precision", format!("{}{scale}", settings.precision)),
             (
                 "batch",
@@ -66,7 +71,7 @@ impl Engine {
             ("offload", self.describe_offload()),
             ("memory", self.describe_memory()),
             ("\"auto\"", autos.collect::<Vec<_>>().join(", ")),
-            ("no effect", self.config.no_effect().join(", ")),
+            ("no effect", [self.config.no_effect(), &self.idle_keys()].concat().join(", ")),
         ];
         let kind = format!("{:?}", settings.layout).to_lowercase();
         let mut text = format!(
@@ -77,6 +82,19 @@ impl Engine {
             text += &format!("\n  {label:<10} {value}");
         }
         text
+    }
+
+    /// The keys that would have an effect over another transport.
+    fn idle_keys(&self) -> Vec<String> {
+        let settings = self.settings();
+        let idle = [
+            (
+                settings.reduce_dtype.is_some() && self.runner != Runner::Torch,
+                "communication_data_type",
+            ),
+            (settings.shard_size.is_some() && self.runner == Runner::Mpi, "zeroshard.shard_size"),
+        ];
+        idle.into_iter().filter(|(is_idle, _)| *is_idle).map(|(_, key)| key.to_owned()).collect()
     }
 
     /// The summary's line on offload, which is empty without any.

@@ -116,10 +116,12 @@ pub(super) fn follow(masters: &mut [f32], weights: &[f32], dtype: Dtype) {
 /// Whether two copies differ by no more than adding and subtracting a perturbation leaves behind.
 fn is_near(own: &[f32], other: &[f32], dtype: Dtype) -> bool {
     let epsilon = match dtype {
-        Dtype::F32 => 16.0 * f32::EPSILON,
+        Dtype::F32 => 32.0 * f32::EPSILON,
         Dtype::F16 => 2.0 / 1024.0,
         Dtype::Bf16 => 2.0 / 128.0,
     };
-    let slack = epsilon * Cpu::best().amax(own.into());
-    own.iter().zip(other).all(|(a, b)| a.to_bits() == b.to_bits() || (a - b).abs() <= slack)
+    // The perturbation is taken to be small beside the largest element.
+    let floor = Cpu::best().amax(own.into()) / 8.0;
+    let is_near = |a: f32, b: f32| (a - b).abs() <= epsilon * a.abs().max(b.abs()).max(floor);
+    own.iter().zip(other).all(|(&a, &b)| a.to_bits() == b.to_bits() || is_near(a, b))
 }

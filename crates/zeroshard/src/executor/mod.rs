@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use zeroshard_comm::{Result, Transport};
-use zeroshard_kernels::{Floats, MOMENTS, Squares, Step};
+use zeroshard_kernels::{Dtype, Floats, MOMENTS, Squares, Step};
 
 use self::host::Host;
 pub use self::host::Lease;
@@ -38,11 +38,11 @@ pub struct Gradient<'a> {
     pub values: Floats<'a>,
 }
 
-/// A gradient that is not finite, and the rank that made it.
+/// A gradient that is not finite, and the rank that made it if that is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Fault {
     pub param: usize,
-    pub rank: usize,
+    pub rank: Option<usize>,
 }
 
 /// The executor of one engine on one rank.
@@ -58,7 +58,11 @@ pub(crate) struct Executor {
     pub fp8: Arc<Mutex<Scales>>,
     /// The bytes of sharded weights that this rank has gathered for itself.
     pub bytes_gathered: usize,
-    /// The parameters of the gradients that the front end has sent since the last `measure`.
+    /// Whether the front end measures each gradient that it sends, which says whose is not finite.
+    /// An accelerator spares that pass unless the last step was skipped.
+    pub measures_sent: bool,
+    pub was_skipped: bool,
+    /// The parameters of the gradients that it has so measured since the last `measure`.
     sent: Vec<usize>,
 }
 
@@ -83,6 +87,8 @@ impl Executor {
             host,
             fp8,
             bytes_gathered: 0,
+            measures_sent: true,
+            was_skipped: false,
             sent: Vec::new(),
         })
     }
@@ -151,7 +157,7 @@ impl Executor {
         reduction: Reduction,
         gradients: &mut Vec<Gradient<'_>>,
     ) -> Result<()> {
-        let Reduction { bucket, summands } = &reduction;
+        let Reduction { bucket, summands, is_last } = &reduction;
         self.store.iter_mut().try_for_each(|store| store.activate(*bucket))?;
         let own: Vec<_> = summands.iter().filter(|summand| summand.own).map(|s| s.param).collect();
         let sender =
@@ -162,10 +168,18 @@ impl Executor {
             let own: Vec<_> = own.iter().filter(|_| !held).filter_map(values).collect();
             return host.reduce(store, &reduction, &own);
         }
-        self.sent.extend(&own);
+        let (measure, is_last) = (self.measures_sent || self.was_skipped, *is_last);
+        self.sent.extend(own.iter().filter(|_| measure));
         let sums = summands.iter().map(|summand| (summand.param, summand.fresh)).collect();
-        self.send(Request::Reduce { bucket: *bucket, sums, own, factor, held });
+        self.send(Request::Reduce { bucket: *bucket, sums, own, factor, held, is_last, measure });
         Ok(())
+    }
+
+    /// Completes the sums of a hybrid mesh. Every rank must call it. The host's always are complete.
+    pub fn sum_groups(&self) {
+        if self.host.is_none() && self.layout.is_hybrid() {
+            self.send(Request::SumGroups);
+        }
     }
 
     /// Gives a frozen bucket its masters. A reduce does so by itself.
@@ -187,12 +201,19 @@ impl Executor {
         let asked = if self.store.is_some() { Vec::new() } else { params.to_vec() };
         let len = sent.len() + asked.len();
         let norms = self.ask(Request::Measure { params: asked }, len).await?;
-        let faults = sent.iter().zip(&norms).filter(|(_, norm)| !norm.is_finite());
+        let (own, mut sums) = (&norms[..sent.len()], norms[sent.len()..].to_vec());
         let squares = match &mut self.store {
             Some(store) => store.grad_squares(params)?,
-            None => norms[sent.len()..].iter().map(|&norm| Squares::of_norm(norm)).sum(),
+            None => sums.iter().map(|&norm| Squares::of_norm(norm)).sum(),
         };
-        Ok((squares, faults.map(|(&param, _)| Fault { param, rank }).min()))
+        if self.store.is_some() && !squares.is_finite() {
+            sums = self.grad_norms(params.to_vec(), 2.0).await?;
+        }
+        let first = |params: &[usize], norms: &[f32], rank| {
+            let faults = params.iter().zip(norms).filter(|(_, norm)| !norm.is_finite());
+            faults.map(|(&param, _)| Fault { param, rank }).min()
+        };
+        Ok((squares, first(&sent, own, Some(rank)).or(first(params, &sums, None))))
     }
 
     /// This rank's answer to `query`, when `params` have gradients. Of ranks that have the same piece,
@@ -202,6 +223,9 @@ impl Executor {
         let counts = |param: usize| {
             layout.counts(param, rank) && !layout.piece(param, rank).range.is_empty()
         };
+        if matches!(query, Query::Whole(_) | Query::Norms(_)) {
+            self.sum_groups();
+        }
         let floats = match query {
             Query::Whole(param) if counts(param) => self.read(param, GRAD).await?,
             Query::Moment(param, nth) if counts(param) => self.read(param, MOMENTS[nth]).await?,
@@ -250,12 +274,41 @@ impl Executor {
     }
 
     /// Applies `steps`, and casts their masters and those of the `foreign` optimizer to 16 bits.
-    pub fn update(&mut self, steps: &[(usize, Step)], foreign: Vec<usize>) -> Result<()> {
-        match &mut self.store {
-            Some(store) => store.cast_masters(&foreign).and_then(|()| store.update(steps))?,
-            None => self.send(Request::Update { batches: Batch::all(steps), foreign }),
+    pub async fn update(&mut self, steps: &[(usize, Step)], foreign: Vec<usize>) -> Result<()> {
+        let Some(store) = &mut self.store else {
+            self.send(Request::Update { batches: Batch::all(steps), foreign });
+            return Ok(());
+        };
+        store.cast_masters(&foreign)?;
+        if self.host.is_some() {
+            return store.update(steps);
+        }
+        // A bucket at a time, so that one goes up to the device while the host updates the next.
+        let (bucket_of, mut steps) =
+            (|param: usize| self.layout.places[param].bucket, steps.to_vec());
+        steps.sort_by_key(|&(param, _)| bucket_of(param));
+        for steps in steps.chunk_by(|a, b| bucket_of(a.0) == bucket_of(b.0)) {
+            store.update(steps)?;
+            self.mailbox.send(Some(self.engine), Request::Upload { bucket: bucket_of(steps[0].0) });
+            self.mailbox.deliver().await;
         }
         Ok(())
+    }
+
+    /// Whether whole masters come from the front end, a bucket at a time.
+    pub fn gathers_masters(&self) -> bool {
+        self.host.is_none()
+    }
+
+    /// The shards of a bucket's masters, joined. They are empty for a rank that doesn't `keep` them.
+    pub async fn gather_masters(
+        &mut self,
+        (bucket, dtype): (usize, Dtype),
+        shard: Option<Vec<f32>>,
+        keep: bool,
+    ) -> Answer {
+        let request = Request::GatherMasters { bucket, dtype, shard, keep };
+        self.mailbox.ask_any(Some(self.engine), request).await
     }
 
     /// Makes the new weights of `buckets` what the model sees. Over shared memory, all ranks must
@@ -305,6 +358,9 @@ impl Executor {
         name: &'static str,
         piece: Floats<'_>,
     ) -> Result<()> {
+        if self.store.is_some() && self.host.is_none() {
+            self.ask(Request::FinishReduces, 0).await?;
+        }
         let Some(store) = &mut self.store else {
             let (dtype, bytes) = (piece.dtype(), piece.bytes().to_vec());
             // It waits for the answer, so that the copies don't pile up.

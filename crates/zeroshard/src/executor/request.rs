@@ -29,12 +29,27 @@ pub enum Request {
     /// Start to sum a bucket over the ranks. This rank gives `factor` times its gradients of `own`,
     /// or its `held` sums of them, and zeros for the rest. Each of `sums` is a parameter whose piece
     /// of the result goes into its gradient, and whether it replaces that.
-    Reduce { bucket: usize, sums: Vec<(usize, bool)>, own: Vec<usize>, factor: f32, held: bool },
-    /// Answer, with nothing, once the sums that were started are in place.
+    /// Until one `is_last`, more buckets of the unit follow. To `measure` is to note the norms of
+    /// this rank's gradients. On a hybrid mesh the sum is over the rank's group.
+    Reduce {
+        bucket: usize,
+        sums: Vec<(usize, bool)>,
+        own: Vec<usize>,
+        factor: f32,
+        held: bool,
+        is_last: bool,
+        measure: bool,
+    },
+    /// Add the groups' sums together, where that is still to do.
+    SumGroups,
+    /// Free the sums.
+    FreeGradients,
+    /// Answer, with nothing, once the sums that were started are in place, and no copy to or from
+    /// the host is under way.
     FinishReduces,
     /// Give a frozen bucket its masters.
     Activate { bucket: usize },
-    /// Finish the sums. Answer with the norm of each `own` gradient of a reduce since the last time,
+    /// Finish the sums. Answer with the norm that the reduces have noted since the last time,
     /// and then of this rank's piece of the summed gradient of each of `params`.
     Measure { params: Vec<usize> },
     /// Finish the sums. Answer with the norm of this rank's piece of the gradient of each of `params`.
@@ -44,6 +59,11 @@ pub enum Request {
     /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype. But
     /// for Lamb, it leaves the gradients multiplied by `grad_scale`.
     Update { batches: Vec<Batch>, foreign: Vec<usize> },
+    /// The host has updated this bucket, and goes on to the next. Start to fetch its weights.
+    Upload { bucket: usize },
+    /// Gather a bucket's masters in `dtype`, with this rank's `shard` if it is given. A rank that is
+    /// to `keep` them answers with all shards, joined in rank order.
+    GatherMasters { bucket: usize, dtype: Dtype, shard: Option<Vec<f32>>, keep: bool },
     /// Make the new weights of `buckets` what the model sees.
     Publish { buckets: Vec<usize> },
     /// Answer with the largest magnitude in this rank's piece of each of `params`.

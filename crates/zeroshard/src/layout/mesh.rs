@@ -1,5 +1,21 @@
 //! The ranks as a grid of two axes.
 
+use std::ops::Range;
+
+use crate::config::Settings;
+use crate::error::{Error, Result};
+
+/// What a collective costs, which shapes units and shards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fabric {
+    /// Little, so a unit that is a large part of the model is cut to save memory.
+    Host,
+    /// A fixed price each, so a block travels whole.
+    Network,
+    /// The same between accelerators, whose collectives are slow unless every shard is aligned.
+    Accelerators,
+}
+
 /// How the ranks are arranged. State is cut over `shard` neighbouring ranks, and `replicate` such
 /// groups each hold a copy of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,10 +27,28 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// The mesh of a ZeRO stage: stage 0 only replicates, and the others only shard.
-    pub fn of_stage(stage: u8, ranks: usize) -> Self {
-        let shard = if stage == 0 { 1 } else { ranks };
-        Self { shard, replicate: ranks / shard }
+    /// Stage 0 only replicates, and the others shard over all ranks unless the settings give a size.
+    pub fn new(settings: &Settings, ranks: usize) -> Result<Self> {
+        let shard = if settings.stage == 0 { 1 } else { settings.shard_size.unwrap_or(ranks) };
+        if !ranks.is_multiple_of(shard) {
+            return Err(Error::Config(format!(
+                "zeroshard.shard_size (or mics_shard_size) is {shard}, which doesn't divide the \
+                 {ranks} rank(s); use one of {:?}",
+                Self::shard_sizes(ranks)
+            )));
+        }
+        Ok(Self { shard, replicate: ranks / shard })
+    }
+
+    /// The sizes that divide `ranks`.
+    pub fn shard_sizes(ranks: usize) -> Vec<usize> {
+        (1..=ranks).filter(|&size| ranks.is_multiple_of(size)).collect()
+    }
+
+    /// The ranks that share a copy of the state with `rank`.
+    pub fn group_of(self, rank: usize) -> Range<usize> {
+        let first = rank - self.shard_index(rank);
+        first..first + self.shard
     }
 
     /// The number of ranks.

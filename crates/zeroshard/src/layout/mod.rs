@@ -12,7 +12,7 @@ use std::ops::Range;
 use serde::Serialize;
 use zeroshard_kernels::Dtype;
 
-pub use self::mesh::Mesh;
+pub use self::mesh::{Fabric, Mesh};
 pub use self::model::Param;
 use self::model::find_units;
 use crate::config::{LayoutKind, Settings};
@@ -20,6 +20,9 @@ use crate::config::{LayoutKind, Settings};
 /// Gathered parameters start on this many bytes, as a tensor library's own do. Matrix products
 /// round differently on other addresses.
 pub const ALIGN: usize = 64;
+
+/// On accelerators a shard has a multiple of this many elements, which is 16 bytes even in FP8.
+const SHARD_ALIGN: usize = 16;
 
 /// Parameters of one unit and dtype that travel in one collective.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,8 +105,8 @@ pub struct Layout {
 
 impl Layout {
     /// Lays `params` out over `mesh`.
-    pub fn new(params: Vec<Param>, settings: &Settings, mesh: Mesh) -> Self {
-        let units = find_units(&params);
+    pub fn new(params: Vec<Param>, settings: &Settings, mesh: Mesh, fabric: Fabric) -> Self {
+        let units = find_units(&params, fabric);
         let (places, buckets, gathers) = Default::default();
         let mut layout = Self { mesh, params, places, buckets, gathers };
         let most = match settings.layout {
@@ -153,7 +156,7 @@ impl Layout {
             layout.places.push(Place { unit, bucket, offset, start: offset, owner: 0 });
         }
         layout.assign_owners();
-        (0..layout.buckets.len()).for_each(|bucket| layout.fill_shards(bucket));
+        (0..layout.buckets.len()).for_each(|bucket| layout.fill_shards(bucket, fabric));
         for gather in &mut layout.gathers {
             for bucket in gather.buckets.iter().map(|&bucket| &layout.buckets[bucket]) {
                 gather.elements += bucket.gathered_len;
@@ -180,22 +183,27 @@ impl Layout {
         }
     }
 
-    fn fill_shards(&mut self, bucket: usize) {
+    fn fill_shards(&mut self, bucket: usize, fabric: Fabric) {
         let bucket = &mut self.buckets[bucket];
         let Some(cut) = bucket.cut else {
             bucket.shard_len = bucket.gathered_len;
             return;
         };
-        let mut ends = HashMap::<usize, usize>::new();
+        let (mut ends, aligns) = (HashMap::<usize, usize>::new(), fabric == Fabric::Accelerators);
         for &param in &bucket.params {
             let (numel, place) = (self.params[param].numel(), &mut self.places[param]);
             let end = ends.entry(place.owner).or_default();
+            // The joined shards are then the gathered buffer, with nothing to copy out.
+            *end = if aligns && cut == LayoutKind::Flat { place.offset } else { *end };
             place.start = *end;
             *end += if cut == LayoutKind::Tensor { numel.div_ceil(self.mesh.shard) } else { numel };
         }
         let longest = ends.into_values().max().unwrap_or(0);
         bucket.shard_len =
             if cut == LayoutKind::Flat { longest.div_ceil(self.mesh.shard) } else { longest };
+        if aligns && cut != LayoutKind::Whole {
+            bucket.shard_len = bucket.shard_len.next_multiple_of(SHARD_ALIGN);
+        }
     }
 
     /// The bucket that `param` is in.
@@ -247,6 +255,11 @@ impl Layout {
             .iter()
             .filter(|&&other| self.places[other].owner < place.owner);
         place.start + before.map(|&other| self.params[other].numel()).sum::<usize>()
+    }
+
+    /// Whether groups of ranks each sum their own gradients, and trade those sums only for a step.
+    pub fn is_hybrid(&self) -> bool {
+        self.mesh.replicate > 1 && self.buckets.iter().any(|bucket| bucket.cut.is_some())
     }
 
     /// Whether `rank`'s piece of `param` counts in a sum over the model. Copies count once.

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use zeroshard_kernels::Dtype;
 
+use super::Fabric;
+
 /// One parameter. A tied weight appears once, under its first name.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Param {
@@ -34,8 +36,8 @@ impl Param {
 ///
 /// A unit is the innermost list entry that holds modules, such as `layers.3`, and otherwise the
 /// parameter's own module. One that would be a large part of the model is cut into its modules, and
-/// such a module into its parameters.
-pub(super) fn find_units(params: &[Param]) -> Vec<usize> {
+/// such a module into its parameters. Over a network, a list entry stays whole up to half the model.
+pub(super) fn find_units(params: &[Param], fabric: Fabric) -> Vec<usize> {
     let total: usize = params.iter().map(Param::numel).sum();
     let limit = (total / 8).clamp(1 << 20, 1 << 28);
     let mut paths: Vec<&str> = params.iter().map(|param| block_of(&param.name)).collect();
@@ -47,7 +49,12 @@ pub(super) fn find_units(params: &[Param]) -> Vec<usize> {
         for (path, param) in paths.iter_mut().zip(params) {
             // Cutting a module gains nothing if this one parameter is most of it.
             let size = sizes[path];
-            if size > limit && (*path != module_of(&param.name) || size > 2 * param.numel()) {
+            let is_block = *path != module_of(&param.name) && *path == block_of(&param.name);
+            let stays = fabric > Fabric::Host && is_block && 2 * size <= total;
+            if size > limit
+                && !stays
+                && (*path != module_of(&param.name) || size > 2 * param.numel())
+            {
                 *path = finer(&param.name);
             }
         }
@@ -80,6 +87,10 @@ mod tests {
     use super::*;
 
     fn units(params: &[(&str, usize)]) -> Vec<usize> {
+        units_over(params, Fabric::Host)
+    }
+
+    fn units_over(params: &[(&str, usize)], fabric: Fabric) -> Vec<usize> {
         let param = |&(name, numel): &(&str, usize)| Param {
             name: name.to_owned(),
             shape: vec![numel],
@@ -89,7 +100,7 @@ mod tests {
             persistent: false,
             fp8: false,
         };
-        find_units(&params.iter().map(param).collect::<Vec<_>>())
+        find_units(&params.iter().map(param).collect::<Vec<_>>(), fabric)
     }
 
     #[test]
@@ -106,6 +117,15 @@ mod tests {
             "head.bias",
         ];
         assert_eq!(units(&names.map(|name| (name, 10))), [0, 1, 1, 2, 3, 1, 4, 5, 5]);
+    }
+
+    #[test]
+    fn over_a_network_a_block_of_any_size_is_one_unit() {
+        let names = ["h.0.up.weight", "h.0.down.weight", "h.1.up.weight", "h.1.down.weight"];
+        let params = names.map(|name| (name, 1 << 30));
+        assert_eq!(units_over(&params, Fabric::Network), [0, 0, 1, 1]);
+        assert_eq!(units_over(&params[..2], Fabric::Network), [0, 1]);
+        assert_eq!(units(&params), [0, 1, 2, 3]);
     }
 
     #[test]

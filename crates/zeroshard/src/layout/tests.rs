@@ -40,7 +40,7 @@ fn settings() -> impl Strategy<Value = Settings> {
 fn layouts() -> impl Strategy<Value = (Layout, Settings)> {
     (params(), settings(), 1..=9usize, 1..=2usize).prop_map(
         |(params, settings, shard, replicate)| {
-            (Layout::new(params, &settings, Mesh { shard, replicate }), settings)
+            (Layout::new(params, &settings, Mesh { shard, replicate }, Fabric::Host), settings)
         },
     )
 }

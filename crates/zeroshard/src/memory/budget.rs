@@ -54,7 +54,8 @@ pub(crate) fn refusal(job: &Job<'_>, claims: &[Claim]) -> Option<String> {
     let shortage = shortage(claims, |claim| claim.needs)?;
     let fitting = alternatives(job.settings).into_iter().find_map(|(change, settings)| {
         let (layout, batch) = (job.layout, (job.layout.mesh.size(), job.accumulation));
-        let plan = Plan::new(&layout.params, job.updaters, &settings, batch, job.runner).memory;
+        let plan =
+            Plan::new(&layout.params, job.updaters, &settings, batch, job.runner).ok()?.memory;
         let bytes = show_bytes(plan.device + plan.host);
         self::shortage(claims, |_| needs(&plan))
             .is_none()

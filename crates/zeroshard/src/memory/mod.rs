@@ -5,11 +5,13 @@
 mod budget;
 mod limits;
 pub mod plan;
+mod traffic;
 
 pub use self::budget::Headroom;
 pub(crate) use self::budget::{Claim, refusal};
 use crate::config::{Offload, Settings};
-use crate::layout::Layout;
+use crate::error::Result;
+use crate::layout::{Fabric, Layout, Mesh};
 use crate::numerics::Updater;
 use crate::store::{GRAD, MASTER, STREAM_BYTES, State, WEIGHT};
 
@@ -76,8 +78,21 @@ impl Runner {
     }
 
     /// The elements that it gathers ahead of their use. On the host, nothing could overlap with that.
-    pub(crate) fn prefetch(self, settings: &Settings) -> usize {
-        if self == Runner::Torch && settings.overlap_comm { settings.prefetch_size } else { 0 }
+    pub(crate) fn prefetch(self, settings: &Settings, layout: &Layout) -> usize {
+        let sharded = layout.gathers.iter().filter(|g| !layout.buckets[g.buckets[0]].kept);
+        let largest = sharded.map(|gather| gather.elements).max().unwrap_or(0).min(50_000_000);
+        let overlaps = self == Runner::Torch && settings.overlap_comm;
+        if overlaps { settings.prefetch_size.unwrap_or(largest) } else { 0 }
+    }
+
+    pub(crate) fn fabric(self) -> Fabric {
+        if self == Runner::Torch { Fabric::Network } else { Fabric::Host }
+    }
+
+    /// Our MPI transport has only collectives of all ranks, so groups would gain nothing there.
+    pub(crate) fn mesh(self, settings: &Settings, ranks: usize) -> Result<Mesh> {
+        let shard_size = settings.shard_size.filter(|_| self != Runner::Mpi);
+        Mesh::new(&Settings { shard_size, ..settings.clone() }, ranks)
     }
 
     pub(crate) fn has_copies(self) -> bool {
@@ -123,6 +138,9 @@ impl MemoryReport {
                     own.weights +=
                         own.put(if offloads { &host } else { for_weights }, piece * size);
                 }
+            } else if runner == Runner::Torch && !offloads && size < 4 && updaters[index].is_some()
+            {
+                // It casts the masters for each gather.
             } else {
                 own.weights += own.put(for_weights, piece * size);
                 if host_updates && *for_weights == Offload::None {

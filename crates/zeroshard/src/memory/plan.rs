@@ -1,18 +1,24 @@
 //! What a job will need on each rank, worked out from its layout before anything is allocated.
 
 pub use super::Runner;
+pub use super::traffic::Cluster;
+use super::traffic::Traffic;
 use super::{Job, MemoryReport};
 use crate::config::Settings;
-use crate::layout::{Layout, Mesh, Param};
+use crate::error::Result;
+use crate::layout::{Layout, Param};
 use crate::numerics::Updater;
 
 /// What the fullest rank of a job needs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Plan {
     /// Its bytes at their peak.
     pub memory: MemoryReport,
     /// The bytes that it sends in one optimizer step.
     pub sent: usize,
+    /// The ranks that its state is cut over.
+    pub shard_size: usize,
+    traffic: Vec<Traffic>,
 }
 
 impl Plan {
@@ -23,10 +29,18 @@ impl Plan {
         settings: &Settings,
         (ranks, accumulation): (usize, usize),
         runner: Runner,
-    ) -> Self {
-        let layout = &Layout::new(params.to_vec(), settings, Mesh::of_stage(settings.stage, ranks));
+    ) -> Result<Self> {
+        let mesh = runner.mesh(settings, ranks)?;
+        let layout = &Layout::new(params.to_vec(), settings, mesh, runner.fabric());
         let job = Job { layout, settings, runner, accumulation, updaters };
-        Self { memory: job.peak(layout.fullest_rank()), sent: job.sent() }
+        let traffic = job.traffic();
+        let sent = traffic.iter().map(Traffic::sent).sum::<f64>().round() as usize;
+        Ok(Self { memory: job.peak(layout.fullest_rank()), sent, shard_size: mesh.shard, traffic })
+    }
+
+    /// An estimate of the seconds that a step's collectives take, one after the other.
+    pub fn seconds(&self, cluster: &Cluster) -> f64 {
+        self.traffic.iter().map(|traffic| traffic.seconds(cluster)).sum()
     }
 }
 
@@ -35,10 +49,12 @@ impl Job<'_> {
     pub fn peak(&self, rank: usize) -> MemoryReport {
         let mut report = MemoryReport::new(self, rank, [self.gathered(); 2]);
         if self.runner == Runner::Torch {
-            // A bucket is reduced from an fp32 copy into a shard, while the last may be under way.
+            // A bucket is reduced from a copy into a shard. Gloo takes a second copy.
+            let size = self.settings.reduce_dtype.map_or(4, |dtype| dtype.size());
             let trained = self.layout.buckets.iter().filter(|bucket| !bucket.frozen);
-            let largest = trained.map(|bucket| 4 * (bucket.gathered_len + bucket.shard_len)).max();
-            let bytes = largest.unwrap_or(0) * if self.settings.overlap_comm { 2 } else { 1 };
+            let largest =
+                trained.map(|bucket| size * (2 * bucket.gathered_len + bucket.shard_len)).max();
+            let bytes = largest.unwrap_or(0);
             report.buffers += bytes;
             report.device += bytes;
             report.peak += bytes;
@@ -55,7 +71,7 @@ impl Job<'_> {
             *bytes += bucket.gathered_len * bucket.dtype.size();
         }
         units.retain(|&(elements, _)| elements > 0);
-        let budget = self.runner.prefetch(self.settings);
+        let budget = self.runner.prefetch(self.settings, self.layout);
         let from = |first: usize| {
             let (recent, rest) = units[first..].split_at(2.min(units.len() - first));
             let mut total = 0;
@@ -68,30 +84,6 @@ impl Job<'_> {
             recent.iter().chain(ahead.map(|(_, unit)| unit)).map(|(_, bytes)| bytes).sum()
         };
         (0..units.len()).map(from).max().unwrap_or(0)
-    }
-
-    /// Over shared memory, a byte counts as sent for each other rank that reads it.
-    fn sent(&self) -> usize {
-        let (ranks, passes) = (self.layout.mesh.size() as f64, self.accumulation as f64);
-        let holds = self.runner.holds(self.settings, self.accumulation);
-        let bucket_bytes = self.layout.buckets.iter().map(|bucket| {
-            let size = bucket.dtype.size() as f64;
-            let gathers = match (bucket.cut, bucket.kept) {
-                (None, _) => 0.0,
-                (Some(_), true) => f64::from(!bucket.frozen),
-                (Some(_), false) => 2.0 * passes,
-            };
-            let copies = match (bucket.cut, self.runner) {
-                _ if bucket.frozen => 0.0,
-                (Some(_), _) => 1.0,
-                (None, Runner::Views | Runner::Copies) => ranks,
-                (None, Runner::Mpi | Runner::Torch) => 2.0,
-            };
-            let gradient = if holds || self.runner == Runner::Torch { 4.0 } else { size };
-            let reduces = if holds { 1.0 } else { passes };
-            bucket.gathered_len as f64 * (gathers * size + reduces * copies * gradient)
-        });
-        (bucket_bytes.sum::<f64>() * (ranks - 1.0) / ranks).round() as usize
     }
 }
 

@@ -119,6 +119,10 @@ impl Driver {
                     self.executor(engine).discard(param, gradients);
                     continue;
                 }
+                Command::FreeGradients(engine) => {
+                    self.mailbox.send(Some(engine), Request::FreeGradients);
+                    continue;
+                }
                 Command::Expose(engine, gather) => {
                     self.mailbox.send(Some(engine), Request::Expose { gather });
                     continue;

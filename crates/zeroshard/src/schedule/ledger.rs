@@ -11,6 +11,8 @@ use crate::layout::Layout;
 pub(crate) struct Reduction {
     pub bucket: usize,
     pub summands: Vec<Summand>,
+    /// Whether no other bucket of the unit follows at once.
+    pub is_last: bool,
 }
 
 /// The gradients of one parameter in a [`Reduction`].
@@ -34,6 +36,14 @@ pub(crate) struct Sender {
     pub held: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sums {
+    Kept,
+    /// This rank's script has cleared them, but another rank's may not have come so far.
+    Cleared,
+    Freed,
+}
+
 #[derive(Debug)]
 pub(crate) struct Ledger {
     /// For each parameter, the pass and rank of the last gradient added.
@@ -42,6 +52,8 @@ pub(crate) struct Ledger {
     present: Vec<bool>,
     /// Those of the window before.
     spent: Vec<usize>,
+    /// What has become of their sums on this rank. It is the one thing that differs between ranks.
+    pub spent_sums: Sums,
     /// The first parameter, and the rank, whose gradient came out of (pass, rank) order.
     pub disorder: Option<(usize, usize)>,
 }
@@ -49,7 +61,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub(super) fn new(params: usize) -> Self {
         let (last, present) = (vec![None; params], vec![false; params]);
-        Self { last, present, spent: Vec::new(), disorder: None }
+        Self { last, present, spent: Vec::new(), spent_sums: Sums::Kept, disorder: None }
     }
 
     /// Enters `offers`, which are in rank order, and returns the sums to make. This rank has
@@ -83,9 +95,10 @@ impl Ledger {
         for ((bucket, _), summand) in summands {
             match reductions.last_mut() {
                 Some(reduction) if reduction.bucket == bucket => reduction.summands.push(summand),
-                _ => reductions.push(Reduction { bucket, summands: vec![summand] }),
+                _ => reductions.push(Reduction { bucket, summands: vec![summand], is_last: false }),
             }
         }
+        reductions.last_mut().into_iter().for_each(|last| last.is_last = true);
         reductions
     }
 
@@ -106,6 +119,13 @@ impl Ledger {
     /// Whether the window has no gradient yet, so that a script still sees those of the last.
     pub fn is_empty(&self) -> bool {
         !self.present.contains(&true)
+    }
+
+    /// Returns whether the last window's sums are to be freed now.
+    pub(super) fn free_spent(&mut self) -> bool {
+        let frees = self.spent_sums == Sums::Cleared && self.last.iter().all(Option::is_none);
+        self.spent_sums = if frees { Sums::Freed } else { self.spent_sums };
+        frees
     }
 
     /// The parameters whose gradient a script sees.

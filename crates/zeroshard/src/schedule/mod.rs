@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use self::agreement::{Call, Offer, Want, agree};
 pub(crate) use self::agreement::{JOIN, QUERY, STEP};
-pub(crate) use self::ledger::{Reduction, Sender, Summand};
+pub(crate) use self::ledger::{Reduction, Sender, Summand, Sums};
 pub(crate) use self::passes::{Passes, Phase, Policy};
 pub use self::queries::Edit;
 pub(crate) use self::queries::{Answering, Edits, Query, Standing};
@@ -89,6 +89,8 @@ pub(crate) enum Command {
     Hold(usize, Hold),
     /// Take part in a sum of gradients.
     Reduce(usize, Reduction),
+    /// Free the sums that the last step has used.
+    FreeGradients(usize),
     /// Drop this parameter's gradient.
     Discard(usize, usize),
     /// Give every rank this one's answer to a query, and take theirs.
@@ -349,7 +351,12 @@ impl Schedule {
     }
 
     fn gather(&mut self, engine: usize, number: usize, wanted: bool) {
-        let keep = wanted && self.engine(engine).residency.admit(number);
+        let passes = self.engine(engine);
+        let keep = wanted && passes.residency.admit(number);
+        // Not before a gather, which every rank has come to: another might yet read them.
+        if keep && passes.policy.frees_gradients && passes.ledger.free_spent() {
+            self.commands.push(Command::FreeGradients(engine));
+        }
         self.commands.push(Command::Gather(engine, Gather { number, keep }));
     }
 

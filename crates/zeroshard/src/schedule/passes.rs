@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::agreement::{Call, Offer, Want};
 use super::arrivals::Arrivals;
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Sums};
 use super::queries::{Edit, Standing};
 use super::residency::Residency;
 use super::scripts::PassId;
@@ -45,6 +45,8 @@ impl Phase {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Policy {
     pub accumulation: usize,
+    /// Whether the sums take no memory from a step to the next backward.
+    pub frees_gradients: bool,
     /// The elements to gather ahead of their use. Above zero, that is at least one gather.
     pub prefetch: usize,
     /// Whether a rank sums whole gradients by itself, to reduce once a step.
@@ -121,7 +123,8 @@ impl Passes {
         let is_ahead = matches!(self.phase, Phase::Backward { .. });
         let partial =
             self.held.contains(&true) || (is_ahead && (may_hold || share.given.is_some()));
-        Standing { share: Share { joined, ..share }, partial }
+        let freed = self.ledger.spent_sums == Sums::Freed;
+        Standing { share: Share { joined, ..share }, partial, freed }
     }
 
     /// Forgets the window's gradients. All ranks must have met.

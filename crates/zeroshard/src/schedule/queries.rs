@@ -25,6 +25,8 @@ pub(crate) struct Standing {
     pub share: Share,
     /// Whether the sums lack gradients that the rank holds back, or that its share already counts.
     pub partial: bool,
+    /// Whether it has freed the sums that the last step used.
+    pub freed: bool,
 }
 
 /// One rank's part in a [`Query`].

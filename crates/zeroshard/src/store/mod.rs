@@ -33,6 +33,8 @@ pub(crate) struct Access {
     pub views: bool,
     /// Whether other ranks read them.
     pub shared: bool,
+    /// Whether the model is on an accelerator, so that a forked process has no use for any state.
+    pub on_accelerator: bool,
 }
 
 /// The state of one engine on one rank.
@@ -107,6 +109,9 @@ impl Store {
         let (extent, buckets) =
             (extent.transpose()?, places.into_iter().zip(buckets().map(on_disk)));
         let buffer = Buffer { extent, buckets: buckets.collect(), memory: Memory::zeroed(total)? };
+        if self.access.on_accelerator {
+            buffer.memory.hide_from_forks();
+        }
         self.buffers.insert(name, buffer);
         Ok(())
     }

@@ -55,6 +55,7 @@ fn rank() {
         (2, 1),
         runner,
     )
+    .unwrap()
     .memory;
     let source = made_up(2 * unit, Dtype::Bf16, 0);
     // Both ranks are at rest while they count, or shared pages would be split differently.

@@ -7,6 +7,7 @@ use crate::config::kind::{NON_NEGATIVE, Range};
 const BATCH: Kind = Whole(1, u32::MAX as u64);
 const DEVICE: Kind = Word(&["none", "cpu", "nvme"]);
 /// The upper bound keeps a deadline, now plus the timeout, from overflowing.
+const WHOLE_OR_OFF: Range = Range(|x| x.fract() == 0.0, "a whole number");
 const SECONDS: Range = Range(|x| x > 0.0 && x <= 1e9, "a number above 0, at most 1e9");
 const JOB: &str = "DeepSpeedJobName";
 const OFF_ON: [&str; 2] = ["false", "true"];
@@ -55,6 +56,8 @@ pub static KEYS: &[Key] = &[
     section("bf16").old(&["bfloat16"]).switch("bf16.enabled", OFF_ON),
     key("bf16.enabled", Flag, "false", "Compute in bf16."),
     section("data_types"),
+    key("communication_data_type", Text, "fp32",
+        "The format in which the torch executor sums gradients over the ranks: fp32, bf16 or fp16."),
 
     section("zero_optimization").switch("zero_optimization.stage", ["0", "1"]),
     key("zero_optimization.stage", Whole(0, 3), "0",
@@ -63,7 +66,9 @@ pub static KEYS: &[Key] = &[
         "With the packed `tensor` layout, the most elements that travel together."),
     key("zero_optimization.overlap_comm", Flag, "true",
         "The torch executor communicates while it computes."),
-    key("zero_optimization.stage3_prefetch_bucket_size", Size, "5e7",
+    key("zero_optimization.mics_shard_size", Number(WHOLE_OR_OFF), "all ranks",
+        "The same as `zeroshard.shard_size`; 0 or less is all ranks.").needs_stage(1),
+    key("zero_optimization.stage3_prefetch_bucket_size", Size, "the largest unit, up to 5e7",
         "Elements that the torch executor gathers ahead of their use.")
         .old(&["prefetch_bucket_size"]).needs_stage(3),
     key("zero_optimization.stage3_param_persistence_threshold", Size, "1e5",
@@ -99,6 +104,9 @@ pub static KEYS: &[Key] = &[
     section("zeroshard"),
     key("zeroshard.layout", Word(&["flat", "tensor", "whole"]), "flat",
         "Cut each unit evenly, cut each parameter by itself, or deal out whole parameters."),
+    key("zeroshard.shard_size", POSITIVE, "all ranks",
+        "State is cut over this many neighbouring ranks, and [copied](machines.md#hybrid-sharding) across such groups.")
+        .needs_stage(1),
     key("zeroshard.pack", Flag, "true",
         "With the `tensor` layout, a unit's pieces travel together."),
     key("zeroshard.transport", Word(&["auto", "shm", "torch", "mpi"]), "auto",

@@ -16,7 +16,6 @@ pub static KEYS: &[Key] = &[
     ignored("flops_profiler", Any),
     ignored("timers", Any),
 
-    ignored("communication_data_type", Text),
     ignored("seq_parallel_communication_data_type", Text),
     ignored("data_types.grad_accum_dtype", Text),
     ignored("prescale_gradients", Flag),
@@ -72,7 +71,6 @@ pub static KEYS: &[Key] = &[
     ignored("zero_optimization.save_muon_momentum_buffer_in_memory", Flag),
     ignored("zero_optimization.cpu_offload_use_pin_memory", Flag),
     ignored("zero_optimization.zero_hpz_partition_size", Size),
-    ignored("zero_optimization.mics_shard_size", Any),
     ignored("zero_optimization.mics_hierarchical_params_gather", Flag),
     ignored("zero_optimization.stage3_max_live_parameters", Size).old(&["max_live_parameters"]),
     ignored("zero_optimization.stage3_max_reuse_distance", Size).old(&["max_reuse_distance"]),

@@ -126,7 +126,7 @@ impl Engine {
     }
 }
 
-/// Who writes which elements of each parameter. Owners write their pieces. What every rank owns is
+/// Who writes which elements of each parameter. The first group's owners write their pieces. What every rank owns is
 /// laid end to end and cut evenly, with frozen parameters apart because they have no moments.
 fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
     let numel = |param: usize| if is_saved(param) { layout.params[param].numel() } else { 0 };
@@ -141,7 +141,8 @@ fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
         let cut = |rank: usize| {
             let range = match is_copied(&param) || !is_saved(param) {
                 true => border(rank)..border(rank + 1),
-                false => layout.piece(param, rank).range,
+                false if layout.counts(param, rank) => layout.piece(param, rank).range,
+                false => 0..0,
             };
             (!range.is_empty()).then_some(Cut(rank, range.start, range.end))
         };

@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Dtype, Floats};
 
 use crate::checkpoint::{Extras, ModelFile, Progress, Source};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::store::MASTER;
 
 const CALL: &str = "save_model";
 
@@ -29,28 +28,33 @@ impl Engine {
             .then(|| ModelFile::create(folder, dtype, params, extras, &Progress::default()));
         let (mut file, sources) = together.succeed(created.transpose()).await?.unzip();
         let sources = sources.unwrap_or_default();
-        let order: Vec<Option<usize>> = together
-            .on_rank_0(|| {
-                let param = |source: &Source<'_>| match source {
-                    Source::Param(param) => Some(*param),
-                    Source::Buffer(_) => None,
-                };
-                Ok(sources.iter().map(param).collect())
-            })
-            .await?;
-        for (at, param) in order.into_iter().enumerate() {
-            let whole = match param {
-                Some(param) => self.read(CALL, param, MASTER).await?,
-                None => Vec::new(),
-            };
-            let written = file.as_mut().map_or(Ok(()), |file| match sources[at] {
-                Source::Buffer(buffer) => file.write_buffer(buffer),
-                Source::Param(param) => {
-                    file.write(&self.layout.params[param].name, whole[..].into())
-                }
+        let param = |source: &Source<'_>| match source {
+            Source::Param(param) => Some(*param),
+            Source::Buffer(_) => None,
+        };
+        let order: Vec<_> =
+            together.on_rank_0(|| Ok(sources.iter().filter_map(param).collect())).await?;
+        let (mut sources, mut written) = (sources.into_iter(), Ok(()));
+        // Writes the buffers up to the next parameter, and then that. A failure waits for the end.
+        let mut write = |next: Option<(usize, Vec<u8>)>| {
+            let Some(file) = file.as_mut().filter(|_| written.is_ok()) else { return };
+            let mut buffers = sources.by_ref().map_while(|source| match source {
+                Source::Buffer(buffer) => Some(buffer),
+                Source::Param(_) => None,
             });
-            together.succeed(written).await?;
-        }
-        together.succeed(file.map(|file| file.finish(&extras.files)).transpose()).await
+            written = buffers.try_for_each(|buffer| file.write_buffer(buffer)).and_then(|()| {
+                let Some((param, bytes)) = next else { return Ok(()) };
+                let aligned: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
+                let values = Floats::new(dtype, &bytemuck::cast_slice(&aligned)[..bytes.len()]);
+                file.write(&self.layout.params[param].name, values)
+            });
+        };
+        let keep = self.world.rank() == 0;
+        self.read_masters(CALL, (&order, dtype), keep, |param, bytes| write(Some((param, bytes))))
+            .await?;
+        write(None);
+        together
+            .succeed(written.and_then(|()| file.map(|file| file.finish(&extras.files)).transpose()))
+            .await
     }
 }

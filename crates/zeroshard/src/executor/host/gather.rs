@@ -54,8 +54,8 @@ impl Host {
     /// Copies straight out of the owners' memory or files, without their help.
     fn copy_pieces(&self, store: &Store, form: Form<'_>, target: &mut [u8]) -> Result<()> {
         let (layout, bucket) = (&store.layout, form.bucket);
-        let owners =
-            if bucket.cut.is_some() { 0..layout.mesh.shard } else { store.rank..store.rank + 1 };
+        let own = store.rank..store.rank + 1;
+        let owners = if bucket.cut.is_some() { layout.mesh.group_of(store.rank) } else { own };
         for (nth, &param) in bucket.params.iter().enumerate() {
             let target = &mut target[layout.places[param].offset * form.size()..];
             for owner in owners.clone() {
@@ -117,8 +117,8 @@ impl Host {
                 continue;
             }
             copied = true;
-            for (owner, peer) in self.peers.iter().enumerate() {
-                let Some(peer) = peer else { continue };
+            for owner in layout.mesh.group_of(store.rank) {
+                let Some(Some(peer)) = self.peers.get(owner) else { continue };
                 for &param in &bucket.params {
                     let len = layout.piece(param, owner).range.len();
                     let bytes = store.bytes(param, WEIGHT, owner, &(0..len));

@@ -126,7 +126,7 @@ impl Host {
                     let (sum, terms) = (bytemuck::cast_slice_mut(sum), terms.collect::<Vec<_>>());
                     if let Some(culprit) = Cpu::best().sum(sum, &terms, summand.fresh) {
                         let rank = summand.senders[culprit].rank;
-                        let fault = Fault { param: summand.param, rank };
+                        let fault = Fault { param: summand.param, rank: Some(rank) };
                         self.fault = self.fault.into_iter().chain([fault]).min();
                     }
                 };

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use zeroshard_kernels::Dtype;
 
 use crate::config::{Config, Settings};
-use crate::layout::{Layout, Mesh, Param};
+use crate::layout::{Fabric, Layout, Mesh, Param};
 use crate::schedule::window::Pass;
 use crate::schedule::{Event, Weight};
 
@@ -119,7 +119,8 @@ pub fn layout(depth: usize, ranks: usize) -> Arc<Layout> {
     Arc::new(Layout::new(
         (0..depth * PARAMS_IN_UNIT).map(param).collect(),
         &settings,
-        Mesh::of_stage(3, ranks),
+        Mesh { shard: ranks, replicate: 1 },
+        Fabric::Network,
     ))
 }
 

@@ -151,6 +151,7 @@ impl Rank {
                 let sums = reduction.summands.iter().map(|summand| (summand.param, summand.fresh));
                 self.issued.push(((engine, None, sums.collect()), terms.collect()));
             }
+            Command::FreeGradients(_) => {}
             Command::Discard(..) => panic!("a gradient was dropped"),
             Command::Answer(..) | Command::Exchange(_) | Command::Met(_) => {}
         }
@@ -162,7 +163,13 @@ pub fn play(shape: Shape, actions: Vec<Vec<Action>>) -> Result<Outcome> {
     let layout = layout(shape.depth, actions.len());
     let (accumulation, holds) = (shape.accumulation, shape.holds);
     let prefetch = shape.prefetch * PARAMS_IN_UNIT * NUMEL;
-    let policy = Policy { accumulation, prefetch, holds, serves_gathers: !shape.shares_memory };
+    let policy = Policy {
+        frees_gradients: false,
+        accumulation,
+        prefetch,
+        holds,
+        serves_gathers: !shape.shares_memory,
+    };
     // Every round serves a want, and an action has few of those.
     let most_rounds = 8 * actions.iter().map(|actions| actions.len() + 64).sum::<usize>();
     let rank = |(rank, actions): (usize, Vec<Action>)| {
