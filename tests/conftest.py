@@ -3,8 +3,8 @@ import os
 import pytest
 import ranks
 
-ON_GPU = os.environ.get("ZEROSHARD_TEST_DEVICE") == "cuda"
-if not ON_GPU:
+ON_GPU = ranks.TARGET != "cpu"
+if ranks.TARGET != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 

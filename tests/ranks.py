@@ -17,14 +17,17 @@ import pytest
 
 DEADLINE = 240  # seconds; only a hang takes this long
 LAUNCH = [sys.executable, "-m", "zeroshard", "launch", "--ranks"]
+TARGET = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu")  # or "cuda", or "simulated"
 _pools = {}
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, target):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks") as listener:
             command = [*LAUNCH, str(size), "--", sys.executable, __file__, listener.address]
-            self.launcher = subprocess.Popen(command)
+            self.launcher = subprocess.Popen(
+                command, env=os.environ | {"ZEROSHARD_TEST_DEVICE": target}
+            )
             listener._listener._socket.settimeout(DEADLINE)
             self.ranks = [listener.accept() for _ in range(size)]
 
@@ -52,21 +55,27 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def on_ranks(size=None):
-    """Makes a test run on ``size`` ranks, or on as many as its ``ranks`` parameter says."""
+def on_ranks(size=None, simulated=False):
+    """Makes a test run on ``size`` ranks, or on as many as its ``ranks`` parameter says.
+
+    A ``simulated`` test always runs on the simulated GPU, and is skipped in a run on real ones.
+    """
 
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
             count = size or arguments["ranks"]
-            if count not in _pools:
-                _pools[count] = Pool(count)
-            if failures := _pools[count].run(body.__module__, body.__name__, arguments):
+            if simulated and TARGET == "cuda":
+                pytest.skip("it is for the simulated GPU")
+            key = count, "simulated" if simulated else TARGET
+            if key not in _pools:
+                _pools[key] = Pool(*key)
+            if failures := _pools[key].run(body.__module__, body.__name__, arguments):
                 # Ranks that have all failed alike are still in step.
                 if len({failure.rsplit("line", 1)[-1][:4] for failure in failures}) > 1 or (
                     len(failures) < count or not failures[0].startswith("Traceback")
                 ):
-                    _pools.pop(count).close()
+                    _pools.pop(key).close()
                 pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
 
         return test
@@ -87,6 +96,10 @@ def serve(address):
 
     import zeroshard
 
+    if TARGET == "simulated":
+        import simulated_gpu
+
+        simulated_gpu.install()
     share_gpus(torch.cuda.device_count())
     zeroshard.init_distributed()
     torch.backends.cudnn.allow_tf32 = False
@@ -98,7 +111,11 @@ def serve(address):
         try:
             body = getattr(importlib.import_module(module), name).__wrapped__
             gc.freeze()  # so that collecting a test's engines doesn't scan PyTorch
-            body(**arguments)
+            try:
+                body(**arguments)
+            finally:
+                if TARGET == "simulated":
+                    simulated_gpu.settle()
             pytest_side.send(None)
         except BaseException:
             pytest_side.send(traceback.format_exc())

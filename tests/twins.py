@@ -13,7 +13,7 @@ from torch import nn
 
 import zeroshard
 
-DEVICE = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu")
+DEVICE = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu").replace("simulated", "cuda")
 FP16 = {"enabled": True, "initial_scale_power": 5}
 BF16 = {"enabled": True}
 SGD = {"type": "SGD", "params": {"lr": 0.1}}
