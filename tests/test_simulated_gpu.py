@@ -289,6 +289,52 @@ def test_a_foreach_operation_is_one_launch_only_for_like_tensors():
 
 
 @on_two_gpus
+def test_joining_is_one_launch_only_without_a_cast():
+    parts = [ones(dtype=torch.bfloat16) for _ in range(3)]
+    for dtype, count in ((torch.bfloat16, 1), (torch.float32, 3)):
+        joined = torch.empty(12, dtype=dtype, device="cuda")
+        with Recorder() as log:
+            torch.cat(parts, out=joined)
+        assert len(log.kernels) == count and joined.tolist() == [1] * 12
+
+
+@on_two_gpus
+def test_what_only_cudas_kernels_refuse_is_refused():
+    raw, one = ones(16 * 16 + 1).to(torch.float8_e4m3fn), ones(1)
+    good, shifted = raw[:-1].view(16, 16), raw[1:].view(16, 16)
+    assert torch._scaled_mm(good, good.t(), one, one, out_dtype=torch.float32)[0, 0] == 16
+    for left, right in ((shifted, good.t()), (good, good), (good, good[:8].t())):
+        with caught(True, "CUDA refuses"):
+            torch._scaled_mm(left, right, one, one, out_dtype=torch.float32)
+    param = torch.nn.Parameter(ones())
+    param.grad = ones(8)[::2]
+    with caught(True, "CUDA refuses"):
+        torch.optim.AdamW([param], fused=True).step()
+
+
+@on_two_gpus
+def test_graphs_can_be_captured_whole():
+    model = torch.nn.Sequential(mlp(), torch.nn.RMSNorm(5)).cuda()
+    compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), ones(7)
+    with torch.autocast("cuda", torch.bfloat16):
+        got, want = (torch.autograd.grad(f(x)[0], model[0][0].bias) for f in (compiled, model))
+    torch.testing.assert_close(got, want, rtol=0.05, atol=0.01)
+
+
+@on_two_gpus
+def test_the_compiler_does_not_trace_the_simulation():
+    from torch._dynamo.utils import counters
+
+    def frames_seen(x):
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(lambda: dist.all_reduce(x.nonzero()), backend="eager")()
+        return counters["frames"]["total"]
+
+    assert frames_seen(ones()) == frames_seen(torch.ones(4)) > 0
+
+
+@on_two_gpus
 def test_fsdp2_runs_and_overlaps():
     from torch.distributed.fsdp import fully_shard
 

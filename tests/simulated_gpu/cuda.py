@@ -118,7 +118,7 @@ def patch(devices):
         "Stream": Stream,
         "Event": Event,
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
         "is_available": lambda: True,
         "device_count": lambda: devices,
         "default_generators": tuple(map(c._accelerator_getDefaultGenerator, range(devices))),

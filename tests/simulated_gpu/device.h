@@ -1,6 +1,8 @@
 // What PyTorch asks of a CUDA runtime: devices, streams, events, allocators and generators.
 // Memory is the host's. What happens before what is Python's business, so this only tells it.
 
+#pragma once
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>

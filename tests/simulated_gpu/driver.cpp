@@ -31,8 +31,9 @@ void resize_storage(c10::StorageImpl* storage, int64_t size) {
 }
 
 void watch_host(int64_t on) {
-  static auto handle = at::addGlobalCallback(
-      at::RecordFunctionCallback(observe_host).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  static auto handle = at::addGlobalCallback(at::RecordFunctionCallback(observe_host)
+                                                 .needsInputs(true)
+                                                 .scopes({at::RecordScope::FUNCTION}));
   on ? at::reenableCallback(handle) : at::disableCallback(handle);
 }
 }

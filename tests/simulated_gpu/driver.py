@@ -21,6 +21,14 @@ lock = threading.RLock()
 _events = {}
 
 
+def untraced(function):
+    """Hides from ``torch.compile`` a function that C++ calls, and all that it calls in turn."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def collect():
     """Takes note of the tensors and events that have been dropped."""
     with lock:
@@ -127,6 +135,7 @@ _NEVER_RAISING = {b"allocate", b"allocate_pinned", b"is_pinned", b"touch_on_host
 
 
 @ctypes.CFUNCTYPE(_INT, _TEXT, _TEXT, ctypes.POINTER(_INT), _INT)
+@untraced
 def _hear(function, text, numbers, count):
     try:
         with lock:

@@ -1,10 +1,15 @@
 // Replaces every CUDA kernel by the CPU's, and tells Python which bytes each one touches.
 
+#pragma once
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+
+#include "device.h"
+#include "rules.h"
 
 using at::Tensor, c10::DispatchKey, c10::IValue, c10::OperatorHandle, torch::jit::Stack;
 
@@ -125,33 +130,13 @@ struct Randomness {
   }
 };
 
-// CUDA does a foreach operation in one launch only if the tensors are alike, and else one by one.
-bool is_one_launch(const std::string& name, c10::ArrayRef<IValue> arguments) {
-  std::vector<Tensor> first;
-  for (const IValue& argument : arguments) {
-    if (!argument.isTensorList()) continue;
-    auto list = argument.toTensorVector();
-    if (first.empty()) first = list;
-    if (list.size() != first.size()) return false;
-    for (size_t i = 0; i < list.size(); i++) {
-      const Tensor &tensor = list[i], &like = first[i];
-      auto dtype = (name == "_foreach_copy_" ? list : first)[0].dtype();
-      if (tensor.device() != first[0].device() || tensor.dtype() != dtype) return false;
-      if (!tensor.is_non_overlapping_and_dense() || tensor.sizes() != like.sizes()) return false;
-      for (int64_t d = 0; d < tensor.dim(); d++)
-        if (tensor.size(d) != 1 && tensor.stride(d) != like.stride(d)) return false;
-    }
-  }
-  return true;
-}
-
 void launch(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const std::string name = schema.name().substr(schema.name().find("::") + 2);
   const size_t first = stack->size() - schema.arguments().size();
   auto arguments = torch::jit::last(*stack, schema.arguments().size());
   const bool is_foreach = name.starts_with("_foreach_");
-  if (is_foreach && !is_one_launch(name, arguments))
+  if (is_foreach && !are_alike(arguments, name == "_foreach_copy_"))
     return op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 
   Aliases aliases;
@@ -193,6 +178,8 @@ void launch(const OperatorHandle& op, Stack* stack) {
       }));
     }
   }
+  check_arguments(name, arguments);
+  const size_t launches = count_launches(name, arguments);
   c10::DeviceGuard guard(device.value_or(Device(c10::kCUDA, current_device)));
   Numbers spans = {number(stream_of(guard.current_device()))};
   for (auto& [tensor, written] : used)
@@ -212,9 +199,10 @@ void launch(const OperatorHandle& op, Stack* stack) {
   for (const IValue& result : call)
     stack->push_back(
         map_tensors(result, [&](const Tensor& made) { return aliases.to_device(made, spans); }));
-  const bool only_reads = name == "_local_scalar_dense";
-  if (spans.size() > 1) tell(only_reads ? "download_number" : "launch", spans, name);
-  if (blocks && spans.size() > 1) tell("synchronize_stream", {spans[0]}, only_reads ? "item" : name);
+  if (spans.size() == 1) return;
+  const bool is_item = name == "_local_scalar_dense";
+  for (size_t i = 0; i < launches; i++) tell(is_item ? "download_number" : "launch", spans, name);
+  if (blocks) tell("synchronize_stream", {spans[0]}, is_item ? "item" : name);
 }
 
 void copy(const OperatorHandle& op, Stack* stack) {
@@ -266,7 +254,8 @@ void empty(const OperatorHandle& op, Stack* stack) {
 
 // These CPU kernels change only metadata, and take any new memory from the storage's allocator.
 void reshape(const OperatorHandle& op, Stack* stack) {
-  c10::DeviceGuard guard(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor().device());
+  const IValue& self = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  c10::DeviceGuard guard(self.toTensor().device());
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
 
@@ -293,7 +282,8 @@ std::unique_ptr<at::ObserverContext> observe_host(const at::RecordFunction& call
   bool on_host = true;
   for (size_t i = 0; i < formals.size(); i++)
     map_tensors(call.inputs()[i], [&](const Tensor& tensor) {
-      on_host &= tensor.is_cpu() && tensor.has_storage() && !tensor.key_set().has(DispatchKey::Python);
+      on_host &= tensor.is_cpu() && tensor.has_storage();
+      on_host &= !tensor.key_set().has(DispatchKey::Python);
       if (on_host) add_span(spans, tensor, is_written(formals[i]));
       return tensor;
     });

@@ -106,6 +106,9 @@ class DeviceMemory:
         }
         return True
 
+    def block_at(self, address):
+        return self._blocks.at(address)
+
     def record_stream(self, address, stream):
         if block := self._blocks.at(address):
             block.recorded.add(stream.name)
@@ -114,7 +117,7 @@ class DeviceMemory:
         for span in spans:
             if (block := self._blocks.at(span.start)) is None:
                 raise Violation("illegal memory access", f"{entry} uses memory that was freed")
-            if not block.last:
+            if entry.stream not in block.last:
                 self._check_reuse(block, entry)
             block.use(entry, span)
 

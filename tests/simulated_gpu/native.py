@@ -23,7 +23,14 @@ def _compiled():
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-DNDEBUG"]
+            command = [
+                os.environ.get("CXX", "c++"),
+                "-std=c++20",
+                "-O1",
+                "-shared",
+                "-fPIC",
+                "-DNDEBUG",
+            ]
             command += [f"-I{_TORCH}/include", _HERE / "driver.cpp", "-o", folder / "partial"]
             subprocess.run([*command, f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu"], check=True)
             (folder / "partial").rename(target)

@@ -7,6 +7,7 @@ when something waits for the collective, so that is where a rank blocks for the 
 
 import ctypes
 import functools
+import inspect
 from datetime import timedelta
 
 import torch
@@ -155,11 +156,14 @@ class Nccl(c10d.Backend):
                 device.use(entry, spans)
             work, values = start(*[_on_host(tensor).clone() for tensor in tensors[: len(inputs)]])
             targets = [_on_host(tensor) for tensor in tensors[len(inputs) :]]
+            blocks = [device.block_at(target.data_ptr()) for target in targets]
 
         def finish():
             work.wait()
-            for target, value in zip(targets, values(), strict=False):
-                target.view(torch.uint8).copy_(value.view(torch.uint8))
+            for target, block, value in zip(targets, blocks, values(), strict=False):
+                # Resizing a storage frees its memory, whoever holds the tensor.
+                if block and device.block_at(target.data_ptr()) is block:
+                    target.view(torch.uint8).copy_(value.view(torch.uint8))
 
         collective = _Collective(entry, self._stream, tensors, spans, finish)
         handle = Work(collective, tensors[len(inputs) :], self._gpu)
@@ -283,6 +287,8 @@ def _create(group, _options):
 
 
 def register():
+    for method in filter(inspect.isfunction, [*vars(Nccl).values(), *vars(Work).values()]):
+        driver.untraced(method)
     kind = dist.ProcessGroup.BackendType.NCCL
     dist.Backend.register_backend("nccl", _create, True, ["cuda"], _backend_type=kind)
     host.on_progress.append(lambda: _finish_within(host.clock))

@@ -2,6 +2,8 @@
 
 import torch
 
+from .driver import untraced
+
 aten = torch.ops.aten
 
 
@@ -31,15 +33,20 @@ def _widening(kernel):
     return softmax
 
 
+def _composite(operator):
+    return lambda *args: operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
 def replace():
     """The replacements last for as long as the result does."""
     library = torch.library.Library("aten", "IMPL")
     replacements = {
         "scaled_dot_product_attention": _attention,
+        "_fused_rms_norm": _composite(aten._fused_rms_norm.default),
         "softmax.int": _widening(aten._softmax),
         "log_softmax.int": _widening(aten._log_softmax),
     }
     for name, function in replacements.items():
         for key in ("AutogradCUDA", "CUDA"):
-            library.impl(name, function, key)
+            library.impl(name, untraced(function), key)
     return library
