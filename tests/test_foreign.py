@@ -225,3 +225,64 @@ def test_a_rank_out_of_batches_follows_any_setting_of_a_foreign_optimizer(transp
         twin.optimizer.param_groups[0]["weight_decay"] = at
         twin.step(mlp_loss, batches)
     twin.check(engine)
+
+
+class Peculiar(optim.Optimizer):
+    """Assigns `data`, knows its parameters by identity and by position, and counts in its group."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "count": 0, "normalise": False})
+        self.biases = {p for p in self.param_groups[0]["params"] if p.dim() == 1}
+
+    @torch.no_grad()
+    def step(self, scale=1):
+        [group] = self.param_groups
+        group["count"] += any(p.grad is not None for p in group["params"])
+        for nth, p in enumerate(group["params"]):
+            if p.grad is not None:
+                assert p.grad.isfinite().all()
+                update = p.grad / (p.grad.norm() if group["normalise"] else 1)
+                update = update + (0 if p in self.biases else p / 9)
+                p.data = p.data - scale * group["lr"] * (1 + nth) / group["count"] * update
+
+    def zero_grad(self):
+        self.cleared = True
+        super().zero_grad()
+
+
+@pytest.mark.parametrize("stage, layout", [(0, "flat"), (2, "whole"), (3, "flat")])
+@on_ranks(2)
+def test_an_optimizer_sees_the_same_parameters_on_every_rank(transport, stage, layout):
+    engine, twin = pair(mlp, config(transport, stage, layout), Peculiar)
+    for at in range(6):
+        for model, optimizer, ranks in [
+            (engine.module, engine.optimizer, [rank()]),
+            (twin.model, twin.optimizer, [0, 1]),
+        ]:
+            for param in list(model.parameters())[:3]:  # one rank then owns nothing that is stepped
+                param.requires_grad_(at > 2)
+            for own in ranks:
+                (mlp_loss(model, 2 * at + own) / len(ranks)).backward()
+            optimizer.step(scale=at / 3)
+            optimizer.zero_grad()
+    twin.check(engine)
+    assert engine.optimizer.cleared
+    engine.optimizer.param_groups[0]["normalise"] = True
+    if stage == 3:
+        with pytest.raises(RuntimeError, match=r'Peculiar has begun to call .*norm.*"whole"'):
+            step(engine, mlp_loss, [0, 1])
+
+
+class BySize(Late):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p -= p.grad * (0.1 if p.numel() < 32 else 0.2)
+
+
+@on_ranks(2)
+def test_an_optimizer_that_goes_by_size_or_needs_sparse_gradients_is_refused(transport):
+    with pytest.raises(ValueError, match="BySize needs whole matrices"):
+        pair(mlp, config(transport), BySize)
+    with pytest.raises(ValueError, match="SparseAdam needs sparse gradients"):
+        pair(mlp, config(transport, 0), optim.SparseAdam)

@@ -1,5 +1,6 @@
 """What a script does to its optimizer, loop and model gives PyTorch's result or an error."""
 
+import copy
 import io
 from collections import defaultdict
 
@@ -252,3 +253,23 @@ def test_parameters_that_share_memory_are_refused_by_name(transport):
     model[2].weight.data = model[0].weight.data
     with pytest.raises(ValueError, match=r"0\.weight and 2\.weight share memory"):
         zeroshard.initialize(model=model, optimizer=sgd, config=config(transport))
+
+
+@on_ranks(2)
+def test_hooks_of_a_load_see_the_state_and_a_copy_is_a_plain_optimizer(transport):
+    def halve(optimizer, packed):
+        packed["state"][0]["exp_avg"] = packed["state"][0]["exp_avg"] / 2
+
+    def zero(optimizer):
+        optimizer.state[optimizer.param_groups[0]["params"][2]]["exp_avg"].zero_()
+
+    engine, twin = pair(mlp, config(transport), adamw)
+    train_both(engine, twin, mlp_loss)
+    for optimizer in (engine.optimizer, twin.optimizer):
+        optimizer.register_load_state_dict_pre_hook(halve)
+        optimizer.register_load_state_dict_post_hook(zero)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train_both(engine, twin, mlp_loss)
+    twin.model, twin.optimizer = copy.deepcopy((engine.module, engine.optimizer))
+    assert type(twin.optimizer) is optim.AdamW
+    train_both(engine, twin, mlp_loss)

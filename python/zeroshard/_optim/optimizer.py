@@ -132,9 +132,13 @@ class Attached:
     _engine: EngineCalls
     _opt_called: bool
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """``engine.step()``, after which the gradients stay readable."""
-        loss = None
+        loss, foreign = None, self._engine._updating.foreign
+        if foreign is not None:
+            foreign.arguments = arguments
+        elif arguments:
+            raise TypeError(f"{type(self).__name__}.step takes no {', '.join(arguments)}")
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
@@ -151,6 +155,10 @@ class Attached:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The same as ``engine.zero_grad()``."""
         self._engine.zero_grad(set_to_none)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain optimizer with whole state."""
+        return object.__new__, (self.original,), self.__getstate__()
 
     @property
     def overflow(self) -> bool:
@@ -205,6 +213,8 @@ def _attached_class(original: type[Optimizer]) -> type:
 
     # Schedule-free optimizers write the weights in these.
     modes = {name: switch(name) for name in ("train", "eval") if hasattr(original, name)}
+    if original.zero_grad is not Optimizer.zero_grad:  # its own works on live gradients
+        modes["zero_grad"] = original.zero_grad
     return type(original.__name__, (Attached, original), {"original": original, **modes})
 
 

@@ -17,11 +17,17 @@ from .._params.weights import Weights
 from .._ranks.world import World
 
 
+def _new_step() -> Tensor:
+    with PlainTensors():
+        return torch.zeros((), dtype=torch.float64, device="cpu")
+
+
 @dataclass
 class Shown:
     """What a parameter's entry held when the engine last filled it."""
 
     count: int = 0
+    step: Tensor = field(default_factory=_new_step)
     moments: dict[str, LiveTensor] = field(default_factory=dict)
 
     def expire(self, names: list[str]) -> None:
@@ -83,9 +89,9 @@ class KernelState(State):
             if not (count and names):
                 self._hide(index)
                 continue
-            self._shown.setdefault(index, Shown()).count = count
+            shown = self._shown.setdefault(index, Shown())
             with PlainTensors():
-                step = torch.tensor(float(count), dtype=torch.float64, device="cpu")
+                shown.count, step = count, shown.step.fill_(count)
             # As in PyTorch, SGD counts no steps.
             counted = {} if names == ["momentum_buffer"] else {"step": step}
             moments = {name: self._moment(index, name, torch.float32) for name in names}

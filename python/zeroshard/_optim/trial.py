@@ -5,6 +5,7 @@ one whose statistics take many steps to show, so its operations and its own reco
 """
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .foreign import attributes, blank_copy, fields, lists, shared_state, step
+from .foreign import attributes, blank_copy, fields, rebind, shared_state, step
 from .optimizer import options
+from .reductions import Reductions
 
-_STEPS = 12
+_STEPS, _SMALL_SHAPES = 12, 3
 # Many enough, and a multiple of every block, for optimizers that factor or quantise large tensors.
 _ELEMENTS = 160 * 128
 # Gives each rank's pieces, each with the number of its tensor.
@@ -35,13 +36,17 @@ def check_layout(
             f"{name} wraps another optimizer, which would never see a gradient; pass that one"
         )
     for trial in _trials(optimizer, device):
-        watch = _Reductions()
+        watch, failure = Reductions(), ""
         try:
             together = trial.run(_together, watch=watch)
         except Exception as error:
             if "closure" in str(error):
                 raise ValueError(f"{name} needs a closure, which is not supported") from None
-            together = None
+            if "dense gradients" in str(error):
+                raise ValueError(
+                    f"{name} needs sparse gradients, but ours are dense; use another"
+                ) from None
+            together, failure = None, f" (trying it raised {error!r})"
         if together is not None and not any(change.any() for change in together.changes):
             raise ValueError(
                 f"{name} did not move the parameters in its param_groups, so it can't be given "
@@ -54,8 +59,8 @@ def check_layout(
             watch.found and not trial.is_alike(_apart, trial.run(_together, 1e6), 1e6)
         ):
             raise ValueError(
-                f"{name} may need all parameters on one rank, so sharding its state could change "
-                "its update; set zero_optimization.stage to 0"
+                f"{name} may need all parameters on one rank{failure}, so sharding its state could "
+                "change its update; set zero_optimization.stage to 0"
             )
         if settings["layout"] != "whole" and (watch.found or not trial.is_alike(_cut, together)):
             why = f" (it calls {watch.found})" if watch.found else ""
@@ -75,26 +80,7 @@ def _apart(tensors: list[Tensor]) -> list[list[tuple[int, Tensor]]]:
 
 def _cut(tensors: list[Tensor]) -> list[list[tuple[int, Tensor]]]:
     first, second = _apart(tensors)
-    return [[(nth, piece) for nth, t in first for piece in t.view(-1).split(5003)], second]
-
-
-class _Reductions(TorchDispatchMode):
-    """Notes the first operation that makes fewer numbers out of many."""
-
-    found: str | None = None
-
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        selects = func.is_view or name.startswith(("new_", "index", "masked_select", "nonzero"))
-        sizes = [t.numel() for t in tree_leaves(args) if torch.is_tensor(t) and t.numel() > 1]
-        made = [
-            t.numel() if torch.is_tensor(t) else 1 for t in tree_leaves(result) if t is not None
-        ]
-        if sizes and made and min(made) < min(sizes) and not selects:
-            self.found = self.found or name
-        return result
+    return [[(nth, piece) for nth, t in first for piece in t.view(-1).chunk(3)], second]
 
 
 class _Outcome(NamedTuple):
@@ -119,7 +105,19 @@ def _trials(optimizer: Optimizer, device: torch.device) -> Iterator["_Trial"]:
         kind = (*kinds, repr({k: v for k, v in options(group).items() if "lr" not in k}))
         if kinds and kind not in seen:
             seen.add(kind)
-            yield _Trial(optimizer, number, [nth for nth in kinds.values() for _ in "ab"], device)
+            like = [(nth, _large_shape(group["params"][nth].dim())) for nth in kinds.values()]
+            # Some optimizers go by a tensor's size, so the smallest shapes are tried as they are.
+            shapes = {
+                p.shape: nth for nth, p in enumerate(group["params"]) if p.is_floating_point()
+            }
+            small = sorted((s for s in shapes if 1 < s.numel() < _ELEMENTS), key=torch.Size.numel)
+            like += [(shapes[shape], list(shape)) for shape in small[:_SMALL_SHAPES]]
+            yield _Trial(optimizer, number, [each for each in like for _ in "ab"], device)
+
+
+def _large_shape(dims: int) -> list[int]:
+    twos = min(dims - 2, 6)
+    return [160, _ELEMENTS // 160 >> twos, *[2] * twos] if dims > 1 else [_ELEMENTS]
 
 
 def _first_state(state: dict[Tensor, Any], param: Tensor) -> dict[str, Any]:
@@ -132,7 +130,11 @@ class _Trial:
     """A few steps of one group on made-up tensors, which are ``like`` some of its parameters."""
 
     def __init__(
-        self, optimizer: Optimizer, group: int, like: list[int], device: torch.device
+        self,
+        optimizer: Optimizer,
+        group: int,
+        like: list[tuple[int, list[int]]],
+        device: torch.device,
     ) -> None:
         self._optimizer, self._group = optimizer, optimizer.param_groups[group]
         self._like, self._device = like, device
@@ -142,14 +144,12 @@ class _Trial:
     ) -> _Outcome:
         """``boost`` is a factor on the gradients of the first rank of ``_apart``."""
         generator = torch.Generator().manual_seed(0)
-        ramp = torch.linspace(0.1, 3, _ELEMENTS, device="cpu")
 
         def noise(boost: float) -> list[Tensor]:
             tensors = []
-            for nth, like in enumerate(self._like):
-                dims = max(self._group["params"][like].dim(), 1)
-                shape = [160, -1, *[2] * min(dims - 2, 6)] if dims > 1 else [-1]
-                values = torch.randn(_ELEMENTS, generator=generator, device="cpu") * ramp
+            for nth, (_, shape) in enumerate(self._like):
+                ramp = torch.linspace(0.1, 3, math.prod(shape), device="cpu")
+                values = torch.randn(len(ramp), generator=generator, device="cpu") * ramp
                 values *= 2 if nth % 2 else boost
                 tensors.append(values.to(self._device, torch.float32).view(shape))
             return tensors
@@ -163,9 +163,12 @@ class _Trial:
                 for pieces, grads in zip(ranks, deal(noise(boost)), strict=True):
                     for (_, piece), (_, grad) in zip(pieces, grads, strict=True):
                         piece.grad = grad
+                held = [(piece, piece.data) for pieces in ranks for _, piece in pieces]
                 for optimizer in optimizers:
                     with watch or nullcontext():
                         step(optimizer)
+                for piece, data in held:
+                    rebind(piece, data)
         changes = [weight - before for weight, before in zip(weights, start, strict=True)]
         return _Outcome(changes, [_notes(optimizer) for optimizer in optimizers])
 
@@ -176,8 +179,8 @@ class _Trial:
         vars(blank).update(own)
         blank.state.update(copy.deepcopy(shared_state(original)))
         group = copy.deepcopy(options(self._group))
-        for key in lists(original, self._group):
-            group[key] = [self._group[key][self._like[nth]] for nth, _ in pieces]
+        for key in _lists(original, self._group):
+            group[key] = [self._group[key][self._like[nth][0]] for nth, _ in pieces]
         # A rate in warm-up, or a small one, would hide every difference.
         if group.get("lr") is not None:
             rate, is_tensor = max(float(group["lr"]), 0.1), torch.is_tensor(group["lr"])
@@ -203,10 +206,17 @@ class _Trial:
         return all((got - want).norm() <= 1e-4 * want.norm() for got, want in pairs)
 
 
+def _lists(optimizer: Optimizer, group: dict[str, Any]) -> list[str]:
+    """The keys of a group that have an item for each parameter."""
+    found = [key for key, value in group.items() if isinstance(value, list)]
+    count = len(group["params"])
+    return [key for key in found if key not in optimizer.defaults and len(group[key]) == count]
+
+
 def _notes(optimizer: Optimizer) -> list[float]:
     """The numbers that it keeps for all its parameters together."""
     [group] = optimizer.param_groups
-    cut = lists(optimizer, group)
+    cut = _lists(optimizer, group)
     kept = {key: value for key, value in group.items() if key not in cut}
     leaves = tree_leaves([kept, fields(optimizer), shared_state(optimizer)])
     numbers = [leaf for leaf in leaves if isinstance(leaf, float)]

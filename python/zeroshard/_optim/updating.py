@@ -19,6 +19,8 @@ from .foreign_state import ForeignState
 from .optimizer import original_class, updaters
 from .state import KernelState, State
 
+_LOAD_HOOKS = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+
 
 class Updating:
     def __init__(
@@ -51,11 +53,11 @@ class Updating:
             for name, value in entry.items():
                 if is_elementwise(name, value, list(param.shape)):
                     self._world.broadcast(value, 0)
-            if entry and foreign.owns(index):
-                foreign.states[index] = {k: foreign.cut(index, k, v) for k, v in entry.items()}
+            if entry:
+                foreign.start(index, entry)
 
     def _go_foreign(self) -> Foreign:
-        self.foreign = foreign = Foreign(self._optimizer, self._weights, self._executor)
+        self.foreign = foreign = Foreign(self._optimizer, self._core, self._weights, self._executor)
         was_open = self.state.is_open
         self.state.close()
         self.state = ForeignState(self._world, self._core, self._weights, self._optimizer, foreign)
@@ -153,7 +155,15 @@ class Updating:
         """PyTorch's own would round the moments to the dtype of the weights."""
         optimizer = self._optimizer
         self.state.open()
-        original_class(optimizer).load_state_dict(optimizer, packed | {"state": {}})
+        before, after = (getattr(optimizer, name) for name in _LOAD_HOOKS)
+        packed = packed.copy()
+        for hook in before.values():
+            packed = hook(optimizer, packed) or packed
+        try:
+            vars(optimizer).update({name: {} for name in _LOAD_HOOKS})
+            original_class(optimizer).load_state_dict(optimizer, packed | {"state": {}})
+        finally:
+            vars(optimizer).update(zip(_LOAD_HOOKS, (before, after), strict=True))
         self.sync_groups()
         groups = zip(packed["param_groups"], optimizer.param_groups, strict=True)
         params = {n: p for a, b in groups for n, p in zip(a["params"], b["params"], strict=True)}
@@ -162,6 +172,8 @@ class Updating:
         }
         vars(optimizer)["state"] = defaultdict(dict, entries)
         self.state.take_changes()
+        for hook in after.values():
+            hook(optimizer)
 
     def has_state(self) -> bool:
         return any(count and (names or self.foreign) for count, names in self._core.moments())

@@ -160,6 +160,8 @@ class Backward:
             self.gradients.dropped.add(index)
             name, advice = self._weights.names[index], "add it to the optimizer, or freeze it"
             self._warn_once("untrained", f"{name} has a gradient but is not trained; {advice}")
+        if self._script_hooks.has_any(index):  # they may have written the weight
+            self._sharded.before_release()
         with self._world.timed("reduce", "reduce"):
             self._executor.submit(index, gradient.detach().to_dense())
 

@@ -27,8 +27,11 @@ class ScriptHooks:
     def add(self, index: int, hooks: dict[int, Any], own: int) -> None:
         self._hooks[index] = hooks, own
 
+    def has_any(self, index: int) -> bool:
+        return len(self._hooks[index][0]) > 1
+
     def hooked(self) -> set[int]:
-        return {index for index, (hooks, _) in self._hooks.items() if len(hooks) > 1}
+        return set(filter(self.has_any, self._hooks))
 
     def begin(self, before: dict[int, Tensor], share: float, scale: float) -> None:
         """A pass begins that is ``share`` of its window, and whose loss has ``scale``."""

@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 _HOOK_ID = 0x5A45524F
-_NOT_OF_ALL_RANKS = ("SEND", "RECV", "SPLIT", "RECONFIGURE", "NEW_WINDOW", "UNKNOWN")
+# What scripts call themselves. The kinds that other libraries issue for every layer are left alone.
+_KINDS = ("BARRIER", "ALLREDUCE", "REDUCE", "BROADCAST", "ALLGATHER", "GATHER", "SCATTER")
+_SMALL = 1024  # elements, as in a gather of metrics or of objects' sizes
 
 
 def before_collectives(group: dist.ProcessGroup, serve: Callable[[float], None]) -> None:
@@ -25,7 +27,9 @@ def before_collectives(group: dist.ProcessGroup, serve: Callable[[float], None])
     @torch.compiler.disable
     def hook(call: Any) -> None:
         blocks = not call.async_op and threading.get_ident() == thread
-        if blocks and call.name.name not in _NOT_OF_ALL_RANKS:
+        kind = call.name.name
+        is_small = kind == "ALLGATHER_BASE" and call.input_tensors[0].numel() <= _SMALL
+        if blocks and (kind in _KINDS or is_small):
             serve(max(_seconds(hookable, device) for device in hookable._device_types))
 
     hookable.register_pre_hook(_HOOK_ID, hook)

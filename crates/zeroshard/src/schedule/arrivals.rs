@@ -9,17 +9,24 @@ pub(super) struct Arrivals {
     layout: Arc<Layout>,
     /// How many parameters of each unit start out trained.
     expected: Vec<usize>,
+    /// How many it has in all.
+    sizes: Vec<usize>,
     pending: Vec<usize>,
 }
 
 impl Arrivals {
     /// Nothing is pending.
     pub fn new(layout: &Arc<Layout>) -> Self {
-        let mut expected = vec![0; layout.units()];
+        let (mut expected, mut sizes) = (vec![0; layout.units()], vec![0; layout.units()]);
         for (param, place) in layout.params.iter().zip(&layout.places) {
             expected[place.unit] += usize::from(!param.frozen);
+            sizes[place.unit] += 1;
         }
-        Self { layout: Arc::clone(layout), expected, pending: Vec::new() }
+        Self { layout: Arc::clone(layout), expected, sizes, pending: Vec::new() }
+    }
+
+    pub fn size_of(&self, unit: usize) -> usize {
+        self.sizes[unit]
     }
 
     /// Records `param`'s gradient, and returns the batches to reduce now, in order of arrival.

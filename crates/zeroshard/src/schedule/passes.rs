@@ -192,7 +192,10 @@ impl Passes {
             }
             Event::Gradient(param) => {
                 self.count_backward();
-                self.arrivals.arrive(param).into_iter().for_each(|params| self.reduce(params));
+                for params in self.arrivals.arrive(param) {
+                    self.release_if_done(&params);
+                    self.reduce(params);
+                }
             }
             Event::Gradients(params) => {
                 self.by_unit(params).into_iter().for_each(|params| self.reduce(params));
@@ -236,6 +239,16 @@ impl Passes {
                 done = self.window.pass;
             }
             self.want(Call::LeaveBackward(done));
+        }
+    }
+
+    /// Once all of a unit's parameters have their gradients, backward has no more use for it. That
+    /// makes room for the copy in which they travel.
+    fn release_if_done(&mut self, params: &[usize]) {
+        let (layout, unit) = (&self.layout, self.layout.places[params[0]].unit);
+        if self.policy.serves_gathers && params.len() == self.arrivals.size_of(unit) {
+            self.residency.forget(|number| layout.gathers[number].unit == unit);
+            self.release();
         }
     }
 

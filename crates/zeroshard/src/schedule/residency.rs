@@ -71,6 +71,10 @@ impl Residency {
         }
     }
 
+    pub(super) fn forget(&mut self, is_done: impl Fn(usize) -> bool) {
+        self.recent.retain(|&number| !is_done(number));
+    }
+
     pub(super) fn forget_recent(&mut self) {
         self.recent.clear();
     }
