@@ -7,10 +7,15 @@ ON_GPU = ranks.TARGET != "cpu"
 if ranks.TARGET != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
-if ranks.TARGET == "simulated":
-    import simulated_gpu
 
-    simulated_gpu.install()  # for the tests that need no ranks
+
+def pytest_sessionstart():
+    if ranks.TARGET == "simulated":
+        import simulated_gpu
+
+        if reason := simulated_gpu.obstacle():
+            pytest.exit(f"Skipping these tests: {reason}.", returncode=0)
+        simulated_gpu.install()  # for the tests that need no ranks
 
 
 @pytest.fixture(params=["torch"] if ON_GPU else ["shm", "torch"])

@@ -55,6 +55,13 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
+def skip_without_simulation():
+    from simulated_gpu import obstacle
+
+    if reason := "it is for the simulated GPU" if TARGET == "cuda" else obstacle():
+        pytest.skip(reason)
+
+
 def on_ranks(size=None, simulated=False):
     """Makes a test run on ``size`` ranks, or on as many as its ``ranks`` parameter says.
 
@@ -65,8 +72,8 @@ def on_ranks(size=None, simulated=False):
         @functools.wraps(body)
         def test(**arguments):
             count = size or arguments["ranks"]
-            if simulated and TARGET == "cuda":
-                pytest.skip("it is for the simulated GPU")
+            if simulated:
+                skip_without_simulation()
             key = count, "simulated" if simulated else TARGET
             if key not in _pools:
                 _pools[key] = Pool(*key)

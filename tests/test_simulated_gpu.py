@@ -10,6 +10,7 @@ import torch.distributed as dist
 from models import hugging_face
 from ranks import on_ranks
 from simulated_gpu import Recorder
+from torch import nn
 from twins import mlp, rank
 
 on_two_gpus = on_ranks(2, simulated=True)
@@ -25,20 +26,23 @@ def ones(count=4, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("kind", ["mlp", "llama"])
+@pytest.mark.parametrize("kind", ["mlp", "convolution", "llama"])
 @on_two_gpus
 def test_training_equals_the_cpus(kind, dtype):
     torch.manual_seed(0)
-    start = (mlp() if kind == "mlp" else hugging_face("llama")).to(dtype)
-    batch = torch.randn(4, 7).to(dtype) if kind == "mlp" else torch.randint(32, (2, 7))
+    if kind == "llama":
+        start, batch = hugging_face("llama").to(dtype), torch.randint(32, (2, 7))
+    else:
+        layers = [nn.Conv2d(2, 2, 1, groups=2), nn.BatchNorm2d(2)] if kind == "convolution" else []
+        start, batch = nn.Sequential(*layers, mlp()).to(dtype), torch.randn(3, 2, 4, 7).to(dtype)
     results = []
     for device in ("cpu", "cuda"):
         model, x = copy.deepcopy(start).to(device), batch.to(device)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for _ in range(2):
-            loss = model(x).square().mean() if kind == "mlp" else model(x, labels=x).loss
+            loss = model(x, labels=x).loss if kind == "llama" else model(x).square().mean()
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
             optimizer.step()
         assert {p.grad.device.type for p in model.parameters()} == {device}
         results.append([loss.item(), *(p.tolist() for p in model.parameters())])
@@ -50,7 +54,7 @@ def test_tensors_are_plain_and_on_the_ranks_gpu():
     tensor = torch.arange(8.0, device="cuda")
     assert type(tensor) is torch.Tensor and tensor.device == torch.device("cuda", rank())
     part = tensor.new_empty(0).set_(tensor.untyped_storage()[8:16], 0, (2,), (1,))
-    param = torch.nn.Parameter(torch.zeros(2))
+    param = nn.Parameter(torch.zeros(2))
     param.data = part
     param.data.neg_()
     torch.save(copy.deepcopy(tensor), file := io.BytesIO())
@@ -87,7 +91,7 @@ def test_mixed_devices_raise():
     ):
         with caught(True, "mixed devices"):
             mistake()
-    assert (ones() * torch.tensor(2.0))[torch.tensor([0])].item() == 2
+    assert (other.to("cuda") * torch.tensor(2.0))[torch.tensor([0])].item() == 2
 
 
 @with_and_without_bug
@@ -306,7 +310,7 @@ def test_what_only_cudas_kernels_refuse_is_refused():
     for left, right in ((shifted, good.t()), (good, good), (good, good[:8].t())):
         with caught(True, "CUDA refuses"):
             torch._scaled_mm(left, right, one, one, out_dtype=torch.float32)
-    param = torch.nn.Parameter(ones())
+    param = nn.Parameter(ones())
     param.grad = ones(8)[::2]
     with caught(True, "CUDA refuses"):
         torch.optim.AdamW([param], fused=True).step()
@@ -314,7 +318,7 @@ def test_what_only_cudas_kernels_refuse_is_refused():
 
 @on_two_gpus
 def test_graphs_can_be_captured_whole():
-    model = torch.nn.Sequential(mlp(), torch.nn.RMSNorm(5)).cuda()
+    model = nn.Sequential(mlp(), nn.RMSNorm(5)).cuda()
     compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), ones(7)
     with torch.autocast("cuda", torch.bfloat16):
         got, want = (torch.autograd.grad(f(x)[0], model[0][0].bias) for f in (compiled, model))

@@ -1,21 +1,37 @@
 """A simulated GPU: real PyTorch tensors on ``cuda``, with the host's memory and the CPU's kernels.
 
-It raises wherever the result on a GPU would depend on timing, and on mixed devices. It takes a CUDA
-build of PyTorch and a C++ compiler, and lasts for the process.
+It raises wherever the result on a GPU would depend on timing, and on mixed devices. It says nothing
+of speed or of CUDA's rounding, and can't run Inductor's kernels. It lasts for the process.
+
+A tensor subclass would not do: a sharded parameter changes its class, and the engine works on
+storages with dispatch to Python turned off.
 """
 
 import functools
 import os
+import shutil
+import sys
 
-from . import cuda, driver, nccl, operators, order
+import torch
+
+from . import driver, native, order
 from .recorder import Recorder
 
-__all__ = ["Recorder", "install", "settle"]
+__all__ = ["Recorder", "install", "obstacle", "settle"]
+
+
+def obstacle():
+    """Why the simulation can't run here, if it can't."""
+    if sys.platform != "linux" or not torch.version.cuda or torch.__version__ < (2, 16):
+        return "the simulated GPU needs Linux and a CUDA build of PyTorch 2.16 or later"
+    return None if shutil.which(native.COMPILER) else "the simulated GPU needs a C++ compiler"
 
 
 @functools.cache
 def install():
     """Gives this machine a GPU for each rank. Call it before any backward or process group."""
+    from . import cuda, nccl, operators  # older versions of PyTorch can't import them
+
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     driver.start(devices)
     cuda.patch(devices)

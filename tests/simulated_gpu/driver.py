@@ -134,8 +134,6 @@ _INT, _TEXT = ctypes.c_int64, ctypes.c_char_p
 _NEVER_RAISING = {b"allocate", b"allocate_pinned", b"is_pinned", b"touch_on_host"}
 
 
-@ctypes.CFUNCTYPE(_INT, _TEXT, _TEXT, ctypes.POINTER(_INT), _INT)
-@untraced
 def _hear(function, text, numbers, count):
     try:
         with lock:
@@ -150,5 +148,9 @@ def _hear(function, text, numbers, count):
         return -1
 
 
+_callback = ctypes.CFUNCTYPE(_INT, _TEXT, _TEXT, ctypes.POINTER(_INT), _INT)(_hear)
+
+
 def start(devices):
-    library().install(_hear, _INT(devices))
+    untraced(_hear)
+    library().install(_callback, _INT(devices))

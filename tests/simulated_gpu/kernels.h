@@ -219,12 +219,14 @@ void copy(const OperatorHandle& op, Stack* stack) {
   const Tensor& on_device = from.is_cuda() ? from : to;
   const int64_t stream = number(stream_of(on_device.device()));
   if (to.is_cuda() == from.is_cuda() || from._is_zerotensor()) {
-    TORCH_CHECK(!to.is_cuda() || !from.is_cuda() || to.device() == from.device(),
-                "simulated GPU: mixed devices: a copy from ", from.device(), " to ", to.device(),
-                ", though a rank has one GPU");
     call_on_host(op, call);
+    if (!to.is_cuda()) return;
+    // A copy between two GPUs is ordered with the current streams of both.
+    const int64_t peer = number(stream_of(to.device()));
     spans.insert(spans.begin(), stream);
-    if (to.is_cuda()) tell("launch", spans, "copy_");
+    if (peer != stream) tell("wait_stream", {stream, peer});
+    tell("launch", spans, "copy_");
+    if (peer != stream) tell("wait_stream", {peer, stream});
     return;
   }
   // CUDA stages a host tensor that needs converting in pageable memory.
@@ -298,6 +300,12 @@ void replace(const c10::OperatorName& name) {
       "simulated GPU"));
 }
 
+// The CPU's counterparts of what cuDNN and flash attention do in one launch.
+bool is_borrowed(const std::string& name) {
+  return name == "convolution" || name == "convolution_backward" ||
+         name.starts_with("_scaled_dot_product_flash_attention_for_cpu");
+}
+
 void replace_kernels() {
   // The dispatcher warns of the first kernel that is replaced.
   struct : c10::WarningHandler {
@@ -310,7 +318,7 @@ void replace_kernels() {
     if (!op || !name.name.starts_with("aten::")) continue;
     const std::string base = name.name.substr(6);
     if (base == "copy_") replace<copy>(name);
-    else if (base.starts_with("_scaled_dot_product_flash_attention_for_cpu")) replace<launch>(name);
+    else if (is_borrowed(base)) replace<launch>(name);
     else if (!op->hasKernelForDispatchKey(DispatchKey::CUDA) || is_view(op->schema())) continue;
     else if (base == "is_set_to" || base == "_efficientzerotensor") continue;
     else if (base == "empty" || base == "empty_strided") replace<empty>(name);

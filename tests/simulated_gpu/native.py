@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+COMPILER = os.environ.get("CXX", "c++")
 _HERE, _TORCH = Path(__file__).parent, Path(torch.__file__).parent
 
 
@@ -24,7 +25,7 @@ def _compiled():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             command = [
-                os.environ.get("CXX", "c++"),
+                COMPILER,
                 "-std=c++20",
                 "-O1",
                 "-shared",

@@ -123,9 +123,9 @@ _streams = {}
 def stream(number):
     """The stream that the native side knows by ``number``."""
     if number not in _streams:
-        _streams[number] = Stream("default" if number < 0 else f"stream {number}")
-        if number < 0 and any(other < 0 and other != number for other in _streams):
-            _streams[number].name = f"default of cuda:{-1 - number}"
+        gpu, own = -1 - number, int(os.environ.get("LOCAL_RANK", "0"))
+        default = "default" if gpu == own else f"default of cuda:{gpu}"
+        _streams[number] = Stream(default if number < 0 else f"stream {number}")
     return _streams[number]
 
 
