@@ -49,6 +49,17 @@ def test_training_equals_the_cpus(kind, dtype):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@on_two_gpus
+def test_recurrent_layers_follow_the_cpus(kind):
+    layer, x = getattr(nn, kind)(3, 4), torch.randn(5, 2, 3)
+    want, got = (
+        torch.autograd.grad(layer.to(device)(x.to(device))[0].sum(), list(layer.parameters()))
+        for device in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(got, want, check_device=False)
+
+
 @on_two_gpus
 def test_tensors_are_plain_and_on_the_ranks_gpu():
     tensor = torch.arange(8.0, device="cuda")

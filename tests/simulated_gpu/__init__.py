@@ -1,7 +1,8 @@
 """A simulated GPU: real PyTorch tensors on ``cuda``, with the host's memory and the CPU's kernels.
 
 It raises wherever the result on a GPU would depend on timing, and on mixed devices. It says nothing
-of speed or of CUDA's rounding, and can't run Inductor's kernels. It lasts for the process.
+of speed or of CUDA's rounding, and has no sparse tensors, CUDA graphs or Triton kernels. It lasts
+for the process.
 
 A tensor subclass would not do: a sharded parameter changes its class, and the engine works on
 storages with dispatch to Python turned off.

@@ -75,6 +75,7 @@ def _reset_peak(device=None):
 
 def _properties(device=None):
     facts = {"name": "Simulated GPU", "major": 9, "minor": 0, "multi_processor_count": 132}
+    facts |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
     return types.SimpleNamespace(total_memory=_TOTAL_MEMORY, **facts)
 
 
@@ -134,4 +135,5 @@ def patch(devices):
         "reset_peak_memory_stats": _reset_peak,
     }
     vars(cuda).update(public)
+    torch.backends.cudnn.enabled = False
     _patch_storages()

@@ -33,6 +33,30 @@ def _widening(kernel):
     return softmax
 
 
+def _biased(gates, bias):
+    return gates if bias is None else gates + bias
+
+
+# The last result of each cell is a workspace for CUDA's own backward.
+def _lstm_cell(of_input, of_hidden, cell, input_bias=None, hidden_bias=None):
+    gates = _biased(of_input, input_bias) + _biased(of_hidden, hidden_bias)
+    enter, forget, new, leave = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(of_input, of_hidden, hidden, input_bias=None, hidden_bias=None):
+    x, h = _biased(of_input, input_bias).chunk(3, 1), _biased(of_hidden, hidden_bias).chunk(3, 1)
+    new = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+    return new + (x[1] + h[1]).sigmoid() * (hidden - new), new
+
+
+def _histogram(tensor, *args):
+    """Only CUDA's takes integers."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.histc(tensor.double(), *args).to(tensor.dtype)
+
+
 def _composite(operator):
     return lambda *args: operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
 
@@ -43,10 +67,13 @@ def replace():
     replacements = {
         "scaled_dot_product_attention": _attention,
         "_fused_rms_norm": _composite(aten._fused_rms_norm.default),
+        "_thnn_fused_lstm_cell": _lstm_cell,
+        "_thnn_fused_gru_cell": _gru_cell,
         "softmax.int": _widening(aten._softmax),
         "log_softmax.int": _widening(aten._log_softmax),
     }
     for name, function in replacements.items():
         for key in ("AutogradCUDA", "CUDA"):
             library.impl(name, untraced(function), key)
+    library.impl("histc", untraced(_histogram), "AutogradCUDA")
     return library
