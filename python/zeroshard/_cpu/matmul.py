@@ -23,6 +23,8 @@ _WIDENED = {
     _scaled_dot_product_flash_attention_for_cpu_backward
     """.split()  # noqa: SIM905
 }
+# Inductor has products written into its own buffers.
+_INTO = {_aten.mm.out, _aten.addmm.out, _aten.bmm.out, _aten.baddbmm.out}
 
 
 @cache
@@ -39,7 +41,7 @@ def has_native_matmul(dtype: torch.dtype) -> bool:
 def context(
     device: torch.device, dtypes: set[torch.dtype]
 ) -> Callable[[], AbstractContextManager[Any]] | None:
-    """What forward and backward should run in, if anything. It turns ``torch.compile`` off."""
+    """What forward and backward should run in, if anything."""
     slow = {
         d for d in dtypes - {torch.float32} if device.type == "cpu" and not has_native_matmul(d)
     }
@@ -51,11 +53,16 @@ class _InFp32(TorchDispatchMode):
         super().__init__()
         self._dtypes = dtypes
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or ``torch.compile`` would be off. The mode still sees the products of compiled code."""
+        return True
+
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.overloadpacket not in _WIDENED or "out" in kwargs:
+        if func.overloadpacket not in _WIDENED or ("out" in kwargs and func not in _INTO):
             return func(*args, **kwargs)
         dtype = args[0].dtype
         # Operands of mixed dtypes must still be an error.
@@ -65,6 +72,12 @@ class _InFp32(TorchDispatchMode):
         def widen(value: Any) -> Any:
             return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
 
+        if func in _INTO:
+            out, options = kwargs["out"], {k: v for k, v in kwargs.items() if k != "out"}
+            if out.dtype != dtype:
+                return func(*args, **kwargs)
+            wide = func.overloadpacket(*map(widen, args), **options)
+            return out.resize_(wide.shape).copy_(wide) if out.shape != wide.shape else out.copy_(wide)
         result = func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
         if isinstance(result, Tensor):
             return result.to(dtype)

@@ -21,11 +21,12 @@ from .._optim import optimizer as _optimizer
 from .._optim.updating import Updating
 from .._params import state_dict as _state_dict
 from .checkpoints import CheckpointCalls
+from .compiling import Compiling
 from .loader import Loader, StreamLoader
 from .parts import Parts
 
 
-class Engine(CheckpointCalls, nn.Module):
+class Engine(CheckpointCalls, Compiling, nn.Module):
     """A model whose training state is sharded over the ranks. ``initialize`` makes one.
 
     Attributes that it lacks are looked up on the model.

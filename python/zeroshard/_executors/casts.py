@@ -24,7 +24,7 @@ class Cast(NamedTuple):
 
 def cast(tensor: Tensor, dtype: torch.dtype, scale: Tensor | None) -> tuple[Cast, Tensor]:
     """Also returns the amax. With no ``scale``, that amax gives it."""
-    if not tensor.is_cpu:
+    if not tensor.is_cpu or torch.compiler.is_compiling():
         return cast_with_torch(tensor, dtype, scale)
     fixed = None if scale is None else scale.item()
     buffer, *scalars = _core.fp8_cast(export(tensor), dtype == E5M2, fixed)
@@ -35,13 +35,21 @@ def cast(tensor: Tensor, dtype: torch.dtype, scale: Tensor | None) -> tuple[Cast
 def cast_with_torch(
     tensor: Tensor, dtype: torch.dtype, scale: Tensor | None
 ) -> tuple[Cast, Tensor]:
-    """The same bytes as the kernel in Rust gives, with no wait for the device."""
-    wide, top = tensor.detach().float(), torch.finfo(dtype).max
-    amax = wide.abs().amax() if wide.numel() else wide.new_zeros(())
+    """The same values as the kernel in Rust gives, in five passes that the compiler can fuse."""
+    tensor, top = tensor.detach(), torch.finfo(dtype).max
+    if tensor.numel():
+        amax = torch.linalg.vector_norm(tensor, torch.inf).float()
+    else:
+        amax = tensor.new_zeros((), dtype=torch.float32)
     if scale is None:
         scale = torch.full_like(amax, top).div(amax).clamp(max=torch.finfo(torch.float32).max)
         scale = torch.where((amax > 0) & amax.isfinite(), scale, 1.0)
-    values = torch.where(wide.isfinite(), (wide * scale).clamp(-top, top), torch.nan)
+    # A scale with dimensions makes the product fp32, with no copy of the tensor before it.
+    values = (tensor * scale.view([1] * tensor.dim())).clamp_(-top, top)
+    if torch.compiler.is_compiling():  # which may take a product with zero for zero
+        values = torch.where(tensor.isfinite(), values, torch.nan)
+    else:
+        values.add_(tensor, alpha=0)  # an infinity becomes NaN
     return Cast(values.to(dtype), scale), amax
 
 
@@ -75,7 +83,7 @@ def scaled_mm(a: Cast, b: Cast, dtype: torch.dtype, forward: bool) -> Tensor:
 
 
 def _widen(values: Tensor) -> Tensor:
-    if not values.is_cpu:
+    if not values.is_cpu or torch.compiler.is_compiling():
         return values.float()
     if not values.is_contiguous():
         return _widen(values.t().contiguous()).t()

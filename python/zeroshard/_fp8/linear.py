@@ -9,9 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .._executors.casts import Cast, product
+from .._bridge.tensors import PlainTensors, forbid
+from .._executors.casts import E4M3, Cast, product
+from .._params.handle import EngineHandle
+from .._params.loan import Borrower, Loan, stand_in
 from .._params.sharded import in_backward
 from .table import GRAD, INPUT, WEIGHT, Scaling, Table
+from .traced import Borrowed, TracedProduct, ticket_for
 
 _enabled: ContextVar[bool | None] = ContextVar("zeroshard.fp8", default=None)
 
@@ -34,13 +38,29 @@ class Link:
     """A layer's row in a table."""
 
     def __init__(self, table: Table, param: int, has_engine: bool) -> None:
-        self.table, self.param, self._has_engine = table, param, has_engine
+        self.table, self.param, self.has_engine = table, param, has_engine
         self._ends_in: int | None = None
+        self.ticket = ticket_for(table, param)
+        self._stand_ins: tuple[Tensor, Tensor] | None = None
+
+    def stand_ins(self, handle: EngineHandle) -> tuple[Tensor, Tensor]:
+        """Two tensors of a sharded weight's shape and no size: zeros, and one that can't be read."""
+        if self._stand_ins is None:
+            like = handle.placeholder
+            with PlainTensors():
+                zeros, unreadable = (like.new_zeros(()).expand(like.shape) for _ in range(2))
+                self._stand_ins = zeros.detach(), unreadable.detach()
+            forbid(
+                unreadable.untyped_storage(),
+                f"a compiled module uses {handle.name} outside its FP8 layer, where it is gathered "
+                "only in FP8; leave that layer out with the filter of zeroshard.fp8.convert",
+            )
+        return self._stand_ins
 
     def note_backward(self) -> None:
         """An engine's ``step`` ends a micro-step. Without one, the end of backward does."""
         task = torch._C._current_graph_task_id()
-        if not self._has_engine and self._ends_in != task:
+        if not self.has_engine and self._ends_in != task:
             self._ends_in = task
             torch.autograd.Variable._execution_engine.queue_callback(self.table.advance_alone)
 
@@ -49,10 +69,11 @@ class Link:
 links: WeakKeyDictionary["Linear", Link] = WeakKeyDictionary()
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, Borrower):
     """An ``nn.Linear`` whose input, weight and output gradient are cast to FP8 while that is on."""
 
     _was_on = False
+    _borrowed: Borrowed | None = None
 
     @property
     def fp8_meta(self) -> dict[str, Scaling]:
@@ -76,19 +97,47 @@ class Linear(nn.Linear):
             self._was_on = on
         return on
 
-    @torch.compiler.disable
+    def _borrow(self, loan: Loan, is_on: bool) -> None:
+        link, weight = self._link(), self.weight
+        if not link.has_engine:
+            return
+        table, edge, values = link.table, weight, None
+        if is_on and _is_sharded(weight):
+            handle = weight._zeroshard  # type: ignore[attr-defined]
+            values = loan.fp8_weight(handle, E4M3)
+            zeros, unreadable = link.stand_ins(handle)
+            edge = stand_in(weight, zeros.detach())  # type: ignore[assignment]
+            loan.swap(self._parameters, "weight", unreadable)
+        scales, recipe = table.scales(link.param), (table.delayed, table.dtypes)
+        borrowed = Borrowed(is_on, weight, edge, values, scales, link.ticket, *recipe)
+        loan.swap(vars(self), "_borrowed", borrowed)
+
     def forward(self, input: Tensor) -> Tensor:
+        borrowed = self._borrowed
+        if borrowed is None or not torch.compiler.is_compiling():
+            return self._eager(input)  # type: ignore[no-any-return]
+        if not borrowed.is_on:
+            return super().forward(input)
+        return self._around(TracedProduct.apply, input, borrowed.edge, borrowed)
+
+    @torch.compiler.disable
+    def _eager(self, input: Tensor) -> Tensor:
         if not self._is_on():
             return super().forward(input)
+        weight = self.weight if self._borrowed is None else self._borrowed.weight
+        return self._around(_Product.apply, input, weight, self._link())
+
+    def _around(
+        self, multiply: Callable[..., Tensor], input: Tensor, weight: Tensor, state: object
+    ) -> Tensor:
         device, dtype = input.device.type, input.dtype
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
         trains = self.training and torch.is_grad_enabled()
-        rows = input.reshape(-1, input.shape[-1])
-        output = _Product.apply(rows, self.weight, self._link(), dtype, trains)
+        output = multiply(input.reshape(-1, input.shape[-1]), weight, state, dtype, trains)
         if self.bias is not None:
             output = output + self.bias.to(dtype)
-        return output.view(*input.shape[:-1], self.out_features)  # type: ignore[no-any-return]
+        return output.view(*input.shape[:-1], self.out_features)
 
 
 def _is_sharded(weight: Tensor) -> bool:

@@ -65,6 +65,12 @@ class EngineHandle(Handle):
         self._has_alias = True
         return super().alias()
 
+    def detached(self) -> Tensor:
+        """The gathered copy, with the parameter's version counter."""
+        self._has_alias = True
+        with PlainTensors(), no_override():
+            return self.param.detach()
+
     def may_have_lost_a_write(self) -> bool:
         for copy in self._released:
             if (storage := copy.storage()) is not None:

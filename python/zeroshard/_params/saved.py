@@ -1,6 +1,7 @@
 """Makes autograd save sharded weights by reference, so that a graph keeps no unit gathered."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from .handle import EngineHandle
 from .parameter import ShardedParameter
 
+_Geometry = tuple[torch.Size, tuple[int, ...], int]
+
 
 class _Saved(NamedTuple):
     # The tensor, or for a weight a stand-in with its version counter.
@@ -16,7 +19,48 @@ class _Saved(NamedTuple):
     version: int
     handle: EngineHandle | None = None
     # The size, strides and offset of the saved view of the weight.
-    geometry: tuple[torch.Size, tuple[int, ...], int] | None = None
+    geometry: _Geometry | None = None
+    # For a view of a lent weight: its loan, its dtype, and whether it is of the FP8 bytes.
+    lent: "tuple[Lent, torch.dtype, bool] | None" = None
+
+
+class Lent:
+    """The weights that one call of a compiled module has as plain tensors, known by address."""
+
+    def __init__(self) -> None:
+        # Each tensor is held, so that no other can take its address.
+        self.tensors: list[tuple[range, Tensor, EngineHandle, bool]] = []
+        # Those that were saved, plain and in FP8. A compiled backward needs them all at once.
+        self.saved: tuple[list[EngineHandle], list[EngineHandle]] = ([], [])
+
+    def add(self, tensor: Tensor, handle: EngineHandle, in_fp8: bool) -> None:
+        start = tensor.data_ptr()
+        self.tensors.append((range(start, start + tensor.nbytes), tensor, handle, in_fp8))
+
+    def pack(self, tensor: Tensor) -> _Saved | None:
+        if type(tensor) is not Tensor or tensor.is_nested or not torch._C._has_storage(tensor):
+            return None
+        address = tensor.data_ptr()
+        for span, whole, handle, in_fp8 in self.tensors:
+            if address in span and (tensor.device, tensor.itemsize) == (whole.device, whole.itemsize):
+                self.saved[in_fp8].append(handle)
+                geometry = (tensor.size(), tensor.stride(), (address - span.start) // whole.itemsize)
+                how = (self, tensor.dtype, in_fp8)
+                return _Saved(handle.versioned, handle.versioned._version, handle, geometry, how)
+        return None
+
+
+_loans: list[Lent] = []
+
+
+@contextmanager
+def recognising(lent: Lent) -> Iterator[None]:
+    _loans.append(lent)
+    try:
+        yield
+    finally:
+        _loans.remove(lent)
+        lent.tensors.clear()
 
 
 def saving_by_reference() -> AbstractContextManager[object]:
@@ -38,6 +82,9 @@ def _pack(tensor: Tensor) -> _Saved:
         if tensor.dtype == versioned.dtype:
             geometry = (tensor.size(), tensor.stride(), int(tensor.storage_offset()))
             return _Saved(versioned, versioned._version, handle, geometry)
+    for lent in _loans:
+        if (saved := lent.pack(tensor)) is not None:
+            return saved
     # Detached, or an output would keep its own graph alive for ever.
     return _Saved(tensor.detach(), tensor._version)
 
@@ -47,7 +94,7 @@ vars(_pack).update(_checkpoint_internal=True, _user_hooks=None)
 
 
 def _unpack(saved: _Saved) -> Tensor:
-    tensor, version, handle, geometry = saved
+    tensor, version, handle, geometry, lent = saved
     # Autograd makes this check only for tensors that it saved without hooks.
     if tensor._version != version:
         what = (
@@ -59,6 +106,19 @@ def _unpack(saved: _Saved) -> Tensor:
         )
     if handle is None:
         return tensor
+    if lent is not None and geometry is not None:
+        return _unpack_lent(handle, geometry, *lent)
     handle.owner.use([handle])
     assert handle.gathered is not None
     return handle.gathered.detach() if geometry is None else handle.gathered.as_strided(*geometry)
+
+
+def _unpack_lent(
+    handle: EngineHandle, geometry: _Geometry, lent: Lent, dtype: torch.dtype, in_fp8: bool
+) -> Tensor:
+    owner: Any = handle.owner
+    owner.use_both(*lent.saved)
+    whole = handle.fp8_bytes if in_fp8 else handle.gathered
+    assert whole is not None
+    size, strides, offset = geometry
+    return whole.view(dtype).as_strided(size, strides, int(whole.storage_offset()) + offset)

@@ -40,9 +40,16 @@ class ShardedParams:
 
     def use(self, handles: list[Any], in_fp8: bool = False) -> None:
         """Makes sure that ``handles`` have their weights, or their FP8 bytes."""
+        self._use(list({h.fp8_gather if in_fp8 else h.gather: None for h in handles}), handles)
+
+    def use_both(self, plain: list[Any], in_fp8: list[Any]) -> None:
+        """As one use, so that gathering some of them releases none of the others."""
+        gathers = {h.gather for h in plain} | {h.fp8_gather for h in in_fp8}
+        self._use(sorted(gathers), plain + in_fp8)
+
+    def _use(self, gathers: list[int], handles: list[EngineHandle]) -> None:
         if in_backward():
             self.on_backward()
-        gathers = list({h.fp8_gather if in_fp8 else h.gather: None for h in handles})
         if gathers == self._last:
             return
         # Before anything is released, and before a gather could hide a lost write.

@@ -17,6 +17,7 @@ from .._params.sharded import in_backward
 from .._params.weights import Weights
 from .._ranks.world import World
 from .backward import Backward
+from .compiled import Borders, compiler_is_on, untraced
 from .output import Output
 
 
@@ -45,11 +46,15 @@ class Forward:
         self._sharded = weights.sharded
         self._entered: list[object] = []
         self._contexts = ExitStack()
+        self._borders: Borders | None = None
 
-    def hook(self, model: nn.Module) -> list[RemovableHandle]:
-        """Hooks the model, and each part of it that has sharded parameters."""
+    def hook(self, model: nn.Module) -> list[Any]:
+        """Hooks the model, and each part of it that has sharded parameters.
+
+        Returns what to ``remove()`` to undo that.
+        """
         sharded = {id(handle.param): handle for handle in self._sharded.handles.values()}
-        hooks = []
+        hooks: dict[nn.Module, tuple[RemovableHandle, RemovableHandle]] = {}
         for module in model.modules():
             has_sharded = any(id(param) in sharded for param in module.parameters())
             if (has_sharded or module is model) and not isinstance(module, torch.jit.ScriptModule):
@@ -57,9 +62,24 @@ class Forward:
                 # An FP8 layer gathers its weight itself, as one byte an element.
                 own = [handle for handle in own if handle.fp8_gather is None]
                 before, after = self._hooks(module, own)
-                hooks.append(module.register_forward_pre_hook(before, prepend=True))
-                hooks.append(module.register_forward_hook(after, always_call=True))
-        return hooks
+                before = self._noticing_compiler(before) if module is model else before
+                hooks[module] = (
+                    module.register_forward_pre_hook(before, prepend=True),
+                    module.register_forward_hook(after, always_call=True),
+                )
+        self._borders = Borders(model, hooks, self._sharded, self.call)
+        return [self._borders, *(hook for pair in hooks.values() for hook in pair)]
+
+    def _noticing_compiler(self, before: Callable[..., None]) -> Callable[..., None]:
+        """``torch.compile`` around the whole model leaves no other trace on it."""
+
+        @untraced
+        def notice(called: nn.Module, args: object) -> None:
+            if compiler_is_on() and self._borders is not None:
+                self._borders.around_blocks()
+            before(called, args)
+
+        return _Hook(notice)
 
     def _hooks(self, module: nn.Module, own: list[EngineHandle]) -> tuple[Callable[..., None], ...]:
         @torch.compiler.disable
@@ -82,6 +102,8 @@ class Forward:
             self._backward.notice()
             return
         if not self._entered:
+            if self._borders is not None:
+                self._borders.around_compiled()
             self._sharded.before_release()
             self._world.run(self._core.begin_forward())
             self._contexts.enter_context(self._world.timed("forward"))
@@ -108,15 +130,18 @@ class Forward:
         self._sharded.before_release()
         self._world.run(self._core.end_forward(keep=bool(tracked)))
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _enter, _leave = torch.compiler.disable(enter), torch.compiler.disable(leave)
+
+    @untraced
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs ``function`` as one pass, however many modules it calls."""
         token, output = object(), None
         depth = len(self._entered)
-        self.enter(token)
+        self._enter(token)
         try:
             output = function(*args, **kwargs)
             return output
         finally:
             # PyTorch calls no hook after Ctrl-C.
             del self._entered[depth + 1 :]
-            self.leave(token, output)
+            self._leave(token, output)

@@ -25,6 +25,7 @@ class Output(Tensor):
         return value
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls,
         func: Callable[..., Any],
