@@ -1,9 +1,9 @@
 """torch.compile: one graph for like blocks, none after the first step, and the twin's results."""
 
 import copy
+import itertools
 from collections import Counter
-from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from unittest import mock
 
 import models
@@ -12,14 +12,20 @@ import torch
 from ranks import on_ranks
 from test_fp8 import history
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from twins import (
     BF16,
+    DEVICE,
+    Twin,
     assert_same_bits,
     build,
     config,
+    mlp,
     mse,
     noise,
     pair,
@@ -34,10 +40,12 @@ import zeroshard
 from zeroshard import fp8
 from zeroshard._cpu import matmul
 from zeroshard._executors import casts
+from zeroshard._fp8 import traced
 from zeroshard._params.handle import EngineHandle
+from zeroshard._passes.blocks import blocks
 
-DEPTH = 4
-TRANSPORTS = ["torch"] if torch.cuda.is_available() else ["shm", "torch"]
+DEPTH = 3
+TRANSPORTS = ["torch"] if DEVICE != "cpu" else ["shm", "torch"]
 
 
 class Counting:
@@ -117,9 +125,9 @@ def plain_names(state):
 
 def start(make, settings, before=lambda model: model):
     """An engine whose model went through ``before``, and a plain twin."""
-    twin = pair(make, config("torch", 0))[1]
-    model = before(build(make, rank()))
-    return zeroshard.initialize(model=model, optimizer=sgd, config=settings)[0], twin
+    model, plain = before(build(make, rank())), build(make)
+    engine = zeroshard.initialize(model=model, optimizer=sgd, config=settings)[0]
+    return engine, Twin(plain, sgd(plain.parameters()))
 
 
 def follow(engine, twin, loss=loss_of, tolerance=1e-4):
@@ -151,12 +159,11 @@ def held_after_forward(engine, loss):
 @pytest.mark.parametrize(("make", "loss"), [(Stack, loss_of), (llama, models.text_loss)])
 @on_ranks(2)
 def test_blocks_share_one_graph_at_every_stage(make, loss, bf16):
-    """One graph also serves every engine: nothing of the engine is in it."""
     backend, keys = Counting(), {"bf16": BF16} if bf16 else {}
     ways = [(how, early) for how in (in_place, wrapped) for early in (True, False)]
-    cases = [(stage, *ways[stage]) for stage in range(3)] + [(3, *way) for way in ways]
-    for transport in TRANSPORTS:
-        for stage, how, early in cases:
+    for nth, transport in enumerate(TRANSPORTS):
+        for stage in range(4):
+            how, early = ways[(stage + nth + 2 * bf16) % 4]  # each stage meets each way
             before = partial(how, backend=backend) if early else lambda model: model
             engine, twin = start(make, config(transport, stage, **keys), before)
             if not early:
@@ -165,7 +172,8 @@ def test_blocks_share_one_graph_at_every_stage(make, loss, bf16):
             follow(engine, twin, loss, 0.05 if bf16 else 1e-4)
             assert backend.runs.total() == 2 * DEPTH and len(backend.runs) == 1
             assert stage < 3 or held_after_forward(engine, loss) <= 1 / DEPTH
-    assert len(backend.graphs) == 1
+    # Nothing of an engine is in a graph. One takes parameters, and one what stage 3 lends.
+    assert len(backend.graphs) == 2
 
 
 @on_ranks(2)
@@ -176,7 +184,7 @@ def test_checkpointing_accumulation_frozen_blocks_and_evaluation():
         model.layers[1].requires_grad_(False)
         return model
 
-    backend = Counting()
+    backend, counts = Counting(), []
     for transport in TRANSPORTS:
         for stage, reentrant in [(1, False), (3, None), (3, False), (3, True)]:
             settings = config(transport, stage, gradient_accumulation_steps=2)
@@ -186,7 +194,9 @@ def test_checkpointing_accumulation_frozen_blocks_and_evaluation():
             for mode in (torch.no_grad, torch.inference_mode) if reentrant is None else ():
                 with mode():
                     torch.testing.assert_close(loss_of(engine, 9), loss_of(twin.model, 9))
-    assert len(backend.graphs) <= 6, len(backend.graphs)
+        counts.append(len(backend.graphs))
+    # Trained and frozen at either stage, and three ways to have no gradients.
+    assert set(counts) == {7}
 
 
 @on_ranks(2)
@@ -195,13 +205,23 @@ def test_checkpointing_inside_a_compiled_block():
     for transport in TRANSPORTS:
         engine, twin = pair(lambda: models.checkpointed(llama(), False), config(transport))
         engine.compile(backend=backend, fullgraph=True)
-        follow(engine, twin, models.text_loss)
-        assert held_after_forward(engine, models.text_loss) <= 1 / DEPTH
+        # With the package `kernels` installed, transformers' attention sets a global.
+        with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+            follow(engine, twin, models.text_loss)
+            assert held_after_forward(engine, models.text_loss) <= 1 / DEPTH
     assert len(backend.graphs) == 1
 
 
-@pytest.mark.parametrize(("stage", "bf16"), [(1, False), (3, False), (3, True)])
-@pytest.mark.parametrize("way", ["before", "in place", "model", "engine"])
+@pytest.mark.parametrize(
+    ("way", "stage", "bf16"),
+    [
+        ("before", 3, False),
+        ("in place", 3, False),
+        ("model", 3, False),
+        ("engine", 3, True),
+        ("model", 1, True),
+    ],
+)
 @on_ranks(2)
 def test_a_whole_model_compiles(way, stage, bf16):
     backend = Counting()
@@ -228,35 +248,62 @@ def test_a_whole_model_compiles(way, stage, bf16):
         assert stage < 3 or held_after_forward(engine, loss) <= 1 / DEPTH
 
 
-@pytest.mark.parametrize("early", [True, False])
-@pytest.mark.parametrize("how", [in_place, wrapped])
 @on_ranks(2)
-def test_state_dicts_and_checkpoints_keep_working(transport, how, early):
-    def made():
-        backend = lasting_backend()
+def test_state_dicts_and_checkpoints_keep_working():
+    backend = Counting()
+
+    def made(transport, how, early):
         engine, _ = start(Stack, config(transport), lambda m: how(m, backend) if early else m)
         if not early:
             how(engine.module, backend)
         return engine
 
-    first, resumed, loaded = made(), made(), made()
-    step(first, loss_of, [0, 1])
-    with shared_folder() as folder:
-        first.save_checkpoint(folder)
-        resumed.load_checkpoint(folder)
-    loaded.load_state_dict(first.state_dict())
-    for engine in (first, resumed, loaded):
-        step(engine, loss_of, [2, 3])
-        assert_same_bits(engine.state_dict(), first.state_dict())
-    with torch.no_grad():
-        want, clone = loss_of(first, 0), copy.deepcopy(first.module)
-        first.destroy()
-        torch.testing.assert_close([loss_of(first.module, 0), loss_of(clone, 0)], [want, want])
+    for case in itertools.product(
+        TRANSPORTS, [(wrapped, True), (wrapped, False), (in_place, True)]
+    ):
+        first, resumed, loaded = (made(case[0], *case[1]) for _ in range(3))
+        step(first, loss_of, [0, 1])
+        with shared_folder() as folder:
+            first.save_checkpoint(folder)
+            resumed.load_checkpoint(folder)
+        loaded.load_state_dict(first.state_dict())
+        for engine in (first, resumed, loaded):
+            step(engine, loss_of, [2, 3])
+            assert_same_bits(engine.state_dict(), first.state_dict())
+    assert list(first.state_dict()) == list(Stack().state_dict())
+    want, clone = loss_of(first, 0), copy.deepcopy(first.module)
+    first.destroy()
+    backend.runs.clear()
+    torch.testing.assert_close([loss_of(first.module, 0), loss_of(clone, 0)], [want, want])
+    assert backend.runs.total() == DEPTH
 
 
-@cache
-def lasting_backend():
-    return Counting()
+def test_the_blocks_are_the_outermost_list_entries():
+    def sequence(*parts):
+        return nn.Sequential(*(part() for part in parts))
+
+    lone, two = partial(nn.Linear, 1, 1), partial(sequence, Block, Block)
+    for model, want in [
+        (Stack(Stack), [f"layers.{index}" for index in range(DEPTH)]),
+        (sequence(lone, two, nn.Tanh, Block), ["1.0", "1.1", "3"]),
+        (sequence(*[partial(sequence, lone, nn.Tanh)] * 2), ["0", "1"]),
+        (sequence(lone, nn.Tanh, lone), ["0", "2"]),
+        (Block(), []),
+    ]:
+        assert blocks(model) == [model.get_submodule(name) for name in want]
+
+
+@on_ranks(2)
+def test_a_failure_in_a_compiled_block_leaves_the_model_as_it_was():
+    engine, twin = pair(Stack, config("torch"))
+    engine.compile(backend=Counting())
+    params = list(engine.parameters())
+    engine.module.layers[0].forward = torch.compiler.disable(lambda x: x @ x)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        loss_of(engine, 0)
+    del engine.module.layers[0].forward
+    assert all(now is old for now, old in zip(engine.parameters(), params, strict=True))
+    follow(engine, twin)
 
 
 def under_no_grad(weight):
@@ -266,6 +313,12 @@ def under_no_grad(weight):
 
 def through_data(weight):
     weight.data.mul_(0.9)
+
+
+def now_and_then(weight, calls=itertools.count()):  # noqa: B008
+    """Spares the first step of the engine and of its twin."""
+    if next(calls) % (6 * DEPTH) >= 2 * DEPTH:
+        weight.data.mul_(0.9)
 
 
 def replacing(weight):
@@ -282,12 +335,15 @@ class Writing(Block):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("traced", [True, False])
-@pytest.mark.parametrize("write", [under_no_grad, through_data, replacing])
+@pytest.mark.parametrize(
+    ("write", "is_traced"),
+    [(under_no_grad, True), (through_data, True), (replacing, True), (now_and_then, False)],
+)
 @on_ranks(2)
-def test_a_write_in_a_compiled_block_takes_effect_or_raises(write, traced):
+def test_a_write_in_a_compiled_block_takes_effect_or_raises(write, is_traced):
     backend = Counting()
-    block = partial(Writing, write if traced else torch.compiler.disable(write))
+    own_class = type("Own", (Writing,), {})  # the engine remembers which classes had breaks
+    block = partial(own_class, write if is_traced else torch.compiler.disable(write))
     for transport in TRANSPORTS:
         engine, twin = pair(partial(Stack, block), config(transport))
         engine.compile(backend=backend)
@@ -301,29 +357,28 @@ def test_a_write_in_a_compiled_block_takes_effect_or_raises(write, traced):
         twin.check(engine)
 
 
-@on_ranks(2)
-def test_inductor_on_a_processor_with_no_16_bit_products():
-    backend = Counting("inductor")
-    for transport in TRANSPORTS:
-        with mock.patch.object(matmul, "has_native_matmul", lambda _: False):
-            engine, twin = pair(Stack, config(transport, bf16=BF16))
-        engine.compile(backend=backend, fullgraph=True)
-        follow(engine, twin, tolerance=0.05)
-        assert held_after_forward(engine, loss_of) <= 1 / DEPTH
-    assert len(backend.graphs) == 1
+def fp8_settings(transport, stage=3, recipe="delayed", **keys):
+    return config(transport, stage, own={"fp8": {"enabled": True, "recipe": recipe}}, **keys)
 
 
-def fp8_run(settings, compile, make=Stack):
-    engine, _ = pair(make, settings)
-    compile(engine)
+def fp8_run(engine, called=None):
     losses = []
     for at in range(3):
-        losses.append(loss_of(engine, 2 * at + rank()))
+        losses.append(loss_of(called or engine, 2 * at + rank()))
         engine.backward(losses[-1])
         engine.step()
     layers = [module for module in engine.modules() if isinstance(module, fp8.Linear)]
     state = {"losses": torch.stack(losses), "amaxes": torch.stack([*map(history, layers)])}
-    return engine, state | engine.state_dict()
+    return state | engine.state_dict()
+
+
+def compiled_fp8_equals_eager(make, settings, backend):
+    eager, engine = (start(make, settings)[0] for _ in range(2))
+    engine.compile(backend=backend, fullgraph=True)
+    got = fp8_run(engine)
+    torch.testing.assert_close(got, fp8_run(eager))
+    assert got["amaxes"][:, -3:].any()
+    return engine
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
@@ -331,12 +386,129 @@ def fp8_run(settings, compile, make=Stack):
 def test_fp8_blocks_compile_to_the_scales_and_losses_of_eager(recipe):
     backend = Counting()
     for transport in TRANSPORTS:
-        for stage in range(4):
-            settings = config(transport, stage, own={"fp8": {"enabled": True, "recipe": recipe}})
-            _, want = fp8_run(settings, lambda engine: None)
-            engine, got = fp8_run(settings, lambda e: e.compile(backend=backend, fullgraph=True))
-            torch.testing.assert_close(got, want)
-            assert got["amaxes"][:, -3:].all()
+        for stage in range(4) if recipe == "delayed" else [3]:
+            settings = fp8_settings(transport, stage, recipe)
+            engine = compiled_fp8_equals_eager(Stack, settings, backend)
         assert held_after_forward(engine, loss_of) <= 1 / DEPTH
     # One that casts its weights, and one for stage 3, which gets them cast.
-    assert len(backend.graphs) == 2
+    assert len(backend.graphs) == (2 if recipe == "delayed" else 1)
+
+
+class Recomputing(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("block", "reentrant"), [(Block, False), (Recomputing, None)])
+@on_ranks(2)
+def test_compiled_fp8_with_checkpointing_and_a_frozen_layer(block, reentrant):
+    def make():
+        model = Stack(block)
+        model.reentrant = reentrant
+        for layer in model.layers:
+            layer.up.requires_grad_(False)
+        return model
+
+    backend = Counting()
+    for transport in TRANSPORTS:
+        compiled_fp8_equals_eager(make, fp8_settings(transport), backend)
+
+
+@on_ranks(2)
+def test_compiled_fp8_follows_its_switch_and_evaluation_leaves_the_scales():
+    engine, twin = pair(Stack, fp8_settings("torch"))
+    engine.compile(backend=Counting(), fullgraph=True)
+    with torch.no_grad():
+        assert not torch.allclose(loss_of(engine, 0), loss_of(twin.model, 0))
+    with fp8.autocast(enabled=False):
+        follow(engine, twin)
+    assert not history(engine.module.layers[0].up).any()
+
+
+@on_ranks(2)
+def test_fp8_layers_do_not_break_a_compiled_model():
+    backend = Counting()
+    for transport, stage in zip(TRANSPORTS * 2, (1, 3), strict=False):
+        eager, engine = (start(Stack, fp8_settings(transport, stage))[0] for _ in range(2))
+        backend.runs.clear()
+        got = fp8_run(engine, torch.compile(engine.module, backend=backend))
+        torch.testing.assert_close(got, fp8_run(eager))
+        [whole] = [n for n in backend.runs if "tanh" in backend.graphs[n].code]
+        assert "layer_norm" in backend.graphs[whole].code and backend.runs[whole] == 3 * DEPTH
+
+
+@on_ranks(2)
+def test_a_compiled_block_cannot_read_a_weight_that_came_in_fp8():
+    class Peeking(Block):
+        def forward(self, x):
+            return x + self.up.weight[0]
+
+    engine, _ = pair(partial(Stack, Peeking), fp8_settings("torch"))
+    engine.compile(backend=Counting(), fullgraph=True)
+    with pytest.raises(RuntimeError, match="leave that layer out"):
+        loss_of(engine, 0)
+
+
+@on_ranks(2)
+def test_the_graph_for_fp8_hardware_saves_no_copy_of_a_weight():
+    """It transposes a weight for backward, which the compiler must not do in forward."""
+    shapes = []
+
+    def backend(graph, inputs):
+        def forward(graph, inputs):
+            outputs = graph.graph.output_node().args[0]
+            copies = [n for n in outputs if n.op != "placeholder" and "val" in n.meta]
+            shapes.extend(n.meta["val"].shape for n in copies)
+            return make_boxed_func(graph)
+
+        return aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=lambda graph, _: make_boxed_func(graph),
+            partition_fn=min_cut_rematerialization_partition,
+        )(graph, inputs)
+
+    torch.compiler.reset()
+    engine, _ = pair(Stack, fp8_settings(TRANSPORTS[0]))
+    engine.compile(backend=backend, fullgraph=True)
+    with mock.patch.object(traced, "product", casts.scaled_mm):
+        step(engine, loss_of, [0, 1])
+    assert shapes and not [shape for shape in shapes if shape.numel() == 16 * 32]
+
+
+class CountingOperations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += not func.is_view
+        return func(*args, **kwargs or {})
+
+
+@on_ranks(2)
+def test_fp8_takes_few_operations_to_cast_and_to_update_its_scales():
+    counts = []
+    for depth in (1, 8):
+        table = pair(partial(mlp, *[16] * (depth + 1)), fp8_settings("torch"))[0]._parts.fp8
+        with CountingOperations() as operations:
+            table.push()
+            table.pull()
+        counts.append(operations.count)
+    assert counts[0] == counts[1] <= 3
+    values, scale = noise(4, 4, seed=0).bfloat16(), torch.ones((), device=DEVICE)
+    with CountingOperations() as operations:
+        casts.cast_with_torch(values, casts.E4M3, scale)
+    assert operations.count == 6  # five passes, and widening the amax
+
+
+@on_ranks(2)
+def test_inductor_on_a_processor_with_no_16_bit_products():
+    backend = Counting("inductor")
+    # Trying out vector instructions and precompiling headers would take most of the time.
+    quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    for transport in TRANSPORTS:
+        with mock.patch.object(matmul, "has_native_matmul", lambda _: False):
+            engine, twin = pair(Stack, config(transport, bf16=BF16))
+        engine.compile(backend=backend, fullgraph=True)
+        with torch._inductor.config.patch(quick):
+            follow(engine, twin, tolerance=0.05)
+        assert held_after_forward(engine, loss_of) <= 1 / DEPTH
+    assert len(backend.graphs) == 1

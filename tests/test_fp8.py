@@ -71,9 +71,9 @@ def test_casts_agree_with_pytorch_on_every_value_in_range(dtype, target):
     for tensor, scale in [(values, torch.tensor(0.37)), (inside / 3, None), (inside * 0, None)]:
         in_rust = casts.cast(tensor, target, scale)[0]
         on_device = casts.cast_with_torch(tensor.to(DEVICE), target, scale and scale.to(DEVICE))[0]
-        assert torch.equal(
-            in_rust.values.view(torch.uint8), on_device.values.view(torch.uint8).cpu()
-        )
+        ours, theirs = in_rust.values, on_device.values.cpu()
+        both_nan = ours.float().isnan() & theirs.float().isnan()  # of either sign
+        assert ((ours.view(torch.uint8) == theirs.view(torch.uint8)) | both_nan).all()
         assert in_rust.scale == on_device.scale.cpu()
 
 

@@ -77,7 +77,9 @@ class _InFp32(TorchDispatchMode):
             if out.dtype != dtype:
                 return func(*args, **kwargs)
             wide = func.overloadpacket(*map(widen, args), **options)
-            return out.resize_(wide.shape).copy_(wide) if out.shape != wide.shape else out.copy_(wide)
+            return (
+                out.resize_(wide.shape).copy_(wide) if out.shape != wide.shape else out.copy_(wide)
+            )
         result = func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
         if isinstance(result, Tensor):
             return result.to(dtype)

@@ -42,9 +42,16 @@ class Lent:
             return None
         address = tensor.data_ptr()
         for span, whole, handle, in_fp8 in self.tensors:
-            if address in span and (tensor.device, tensor.itemsize) == (whole.device, whole.itemsize):
+            if address in span and (tensor.device, tensor.itemsize) == (
+                whole.device,
+                whole.itemsize,
+            ):
                 self.saved[in_fp8].append(handle)
-                geometry = (tensor.size(), tensor.stride(), (address - span.start) // whole.itemsize)
+                geometry = (
+                    tensor.size(),
+                    tensor.stride(),
+                    (address - span.start) // whole.itemsize,
+                )
                 how = (self, tensor.dtype, in_fp8)
                 return _Saved(handle.versioned, handle.versioned._version, handle, geometry, how)
         return None

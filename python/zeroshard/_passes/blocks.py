@@ -9,7 +9,9 @@ _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost list entries that have parameters. Lone layers count if there is no more."""
-    entries = [m for m in dict.fromkeys(_entries(model, set())) if any(True for _ in m.parameters())]
+    entries = [
+        m for m in dict.fromkeys(_entries(model, set())) if any(True for _ in m.parameters())
+    ]
     return [entry for entry in entries if original(entry)._modules] or entries
 
 

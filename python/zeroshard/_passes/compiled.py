@@ -6,10 +6,12 @@ plain tensors and none of our hooks, so the compiler sees what it would without 
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.utils import counters
 from torch.utils.hooks import RemovableHandle
 
 from .._params.loan import Borrower, Loan
@@ -26,6 +28,8 @@ _IN_PLACE = "_compiled_call_impl"  # what `Module.compile` sets, and `Module.__c
 compiler_is_on: Callable[[], object] = getattr(
     torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool
 )
+# The classes whose calls had a graph break. Code that isn't compiled can write without a trace.
+_broken: WeakSet[type] = WeakSet()
 
 
 def untraced(function: _Function) -> _Function:
@@ -53,7 +57,7 @@ class Borders:
         # The compiled function that each module had when it was last looked at.
         self._seen: dict[nn.Module, object] = {}
         self._marks: dict[nn.Module, RemovableHandle] = {}
-        # The modules, each with a mode, that were seen not to write to their weights.
+        # The modules, each with a mode, whose first call wrote to no weight.
         self._trusted: set[tuple[nn.Module, bool]] = set()
         self._has_blocks = False
         self.around_compiled()
@@ -101,13 +105,13 @@ class Borders:
     def _put(self, module: nn.Module, attribute: str, inner: Callable[..., Any] | None) -> None:
         @untraced
         def on_loan(*args: Any, **kwargs: Any) -> Any:
-            loan = self._open(module, [*args, *kwargs.values()])
+            loan, breaks = self._open(module, [*args, *kwargs.values()])
             try:
                 result = _call(module, args, kwargs) if inner is None else inner(*args, **kwargs)
             except BaseException:
-                self._close(loan, None)
+                _abandon(loan)
                 raise
-            self._close(loan, module)
+            self._close(loan, module, breaks)
             return result
 
         @untraced
@@ -120,11 +124,11 @@ class Borders:
         vars(module)[attribute] = self._seen[module] = outer
 
     @torch.compiler.disable
-    def _open(self, module: nn.Module, inputs: list[object]) -> Loan:
+    def _open(self, module: nn.Module, inputs: list[object]) -> tuple[Loan, int]:
         loan, parts = Loan(), list(original(module).modules())
         try:
             loan.lend(self._sharded, parts)
-            if (module, module.training) not in self._trusted:
+            if (module, module.training) not in self._trusted or type(parts[0]) in _broken:
                 loan.watch()
             for part in parts:
                 self._hide(part, loan)
@@ -135,7 +139,7 @@ class Borders:
         except BaseException:
             loan.close()
             raise
-        return loan
+        return loan, _count_breaks()
 
     def _hide(self, module: nn.Module, loan: Loan) -> None:
         """Takes our hooks and our border off ``module`` for the length of ``loan``."""
@@ -151,10 +155,12 @@ class Borders:
             loan.callback(post.__setitem__, after.id, post.pop(after.id))
 
     @torch.compiler.disable
-    def _close(self, loan: Loan, finished: nn.Module | None) -> None:
+    def _close(self, loan: Loan, module: nn.Module, breaks: int) -> None:
         with loan:
-            if finished is not None and not loan.has_writes():
-                self._trusted.add((finished, finished.training))
+            if _count_breaks() > breaks:
+                _broken.add(type(original(module)))
+            if not loan.has_writes():
+                self._trusted.add((module, module.training))
 
     def remove(self) -> None:
         """Leaves the modules compiled as the script made them."""
@@ -163,6 +169,13 @@ class Borders:
                 vars(module)[attribute] = inner
         for mark in self._marks.values():
             mark.remove()
+
+
+_abandon = torch.compiler.disable(Loan.close)
+
+
+def _count_breaks() -> int:
+    return sum(sum(counters[kind].values()) for kind in ("graph_break", "unimplemented"))
 
 
 def _is_sharded(module: nn.Module) -> bool:
