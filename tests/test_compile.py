@@ -372,9 +372,9 @@ def fp8_run(engine, called=None):
     return state | engine.state_dict()
 
 
-def compiled_fp8_equals_eager(make, settings, backend):
+def compiled_fp8_equals_eager(make, settings, backend, fullgraph=True):
     eager, engine = (start(make, settings)[0] for _ in range(2))
-    engine.compile(backend=backend, fullgraph=True)
+    engine.compile(backend=backend, fullgraph=fullgraph)
     got = fp8_run(engine)
     torch.testing.assert_close(got, fp8_run(eager))
     assert got["amaxes"][:, -3:].any()
@@ -435,6 +435,20 @@ def test_fp8_layers_do_not_break_a_compiled_model():
         torch.testing.assert_close(got, fp8_run(eager))
         [whole] = [n for n in backend.runs if "tanh" in backend.graphs[n].code]
         assert "layer_norm" in backend.graphs[whole].code and backend.runs[whole] == 3 * DEPTH
+
+
+@on_ranks(2)
+def test_fp8_can_be_turned_off_inside_a_compiled_block():
+    class Mixed(Block):
+        def forward(self, x):
+            with fp8.autocast(enabled=False):
+                hidden = self.up(x)
+            return self.down(hidden)
+
+    engine = compiled_fp8_equals_eager(
+        partial(Stack, Mixed), fp8_settings("torch"), Counting(), False
+    )
+    assert not history(engine.module.layers[0].up).any()
 
 
 @on_ranks(2)

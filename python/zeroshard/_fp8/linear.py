@@ -18,6 +18,8 @@ from .table import GRAD, INPUT, WEIGHT, Scaling, Table
 from .traced import Borrowed, TracedProduct, ticket_for
 
 _enabled: ContextVar[bool | None] = ContextVar("zeroshard.fp8", default=None)
+# Whether `autocast` was entered inside a compiled module, after its layers had read the switch.
+_switch = {"is_stale": False}
 
 
 @contextmanager
@@ -27,10 +29,11 @@ def autocast(enabled: bool = True) -> Iterator[None]:
     Outside any block it is on if the config has ``zeroshard.fp8.enabled``. Backward follows its
     forward, inside the block or not.
     """
-    token = _enabled.set(enabled)
+    token, was_stale, _switch["is_stale"] = _enabled.set(enabled), _switch["is_stale"], True
     try:
         yield
     finally:
+        _switch["is_stale"] = was_stale
         _enabled.reset(token)
 
 
@@ -44,7 +47,7 @@ class Link:
         self._stand_ins: tuple[Tensor, Tensor] | None = None
 
     def stand_ins(self, handle: EngineHandle) -> tuple[Tensor, Tensor]:
-        """Two tensors of a sharded weight's shape and no size: zeros, and one that can't be read."""
+        """Two tensors of the weight's shape that take no memory: zeros, and an unreadable one."""
         if self._stand_ins is None:
             like = handle.placeholder
             with PlainTensors():
@@ -106,15 +109,16 @@ class Linear(nn.Linear, Borrower):
             handle = weight._zeroshard  # type: ignore[attr-defined]
             values = loan.fp8_weight(handle, E4M3)
             zeros, unreadable = link.stand_ins(handle)
-            edge = stand_in(weight, zeros.detach())  # type: ignore[assignment]
+            edge = stand_in(weight, zeros.detach())
             loan.swap(self._parameters, "weight", unreadable)
         scales, recipe = table.scales(link.param), (table.delayed, table.dtypes)
         borrowed = Borrowed(is_on, weight, edge, values, scales, link.ticket, *recipe)
         loan.swap(vars(self), "_borrowed", borrowed)
+        loan.swap(_switch, "is_stale", False)
 
     def forward(self, input: Tensor) -> Tensor:
         borrowed = self._borrowed
-        if borrowed is None or not torch.compiler.is_compiling():
+        if borrowed is None or not torch.compiler.is_compiling() or _switch["is_stale"]:
             return self._eager(input)  # type: ignore[no-any-return]
         if not borrowed.is_on:
             return super().forward(input)
@@ -122,9 +126,9 @@ class Linear(nn.Linear, Borrower):
 
     @torch.compiler.disable
     def _eager(self, input: Tensor) -> Tensor:
-        if not self._is_on():
-            return super().forward(input)
         weight = self.weight if self._borrowed is None else self._borrowed.weight
+        if not self._is_on():
+            return nn.functional.linear(input, weight, self.bias)
         return self._around(_Product.apply, input, weight, self._link())
 
     def _around(
