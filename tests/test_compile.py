@@ -364,7 +364,7 @@ def fp8_settings(transport, stage=3, recipe="delayed", **keys):
 def fp8_run(engine, called=None):
     losses = []
     for at in range(3):
-        losses.append(loss_of(called or engine, 2 * at + rank()))
+        losses.append(loss_of(engine if called is None else called, 2 * at + rank()))
         engine.backward(losses[-1])
         engine.step()
     layers = [module for module in engine.modules() if isinstance(module, fp8.Linear)]

@@ -24,7 +24,7 @@ class Cast(NamedTuple):
 
 def cast(tensor: Tensor, dtype: torch.dtype, scale: Tensor | None) -> tuple[Cast, Tensor]:
     """Also returns the amax. With no ``scale``, that amax gives it."""
-    if not tensor.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not tensor.is_cpu:
         return cast_with_torch(tensor, dtype, scale)
     fixed = None if scale is None else scale.item()
     buffer, *scalars = _core.fp8_cast(export(tensor), dtype == E5M2, fixed)
@@ -83,7 +83,7 @@ def scaled_mm(a: Cast, b: Cast, dtype: torch.dtype, forward: bool) -> Tensor:
 
 
 def _widen(values: Tensor) -> Tensor:
-    if not values.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not values.is_cpu:
         return values.float()
     if not values.is_contiguous():
         return _widen(values.t().contiguous()).t()

@@ -111,6 +111,8 @@ class Linear(nn.Linear, Borrower):
             zeros, unreadable = link.stand_ins(handle)
             edge = stand_in(weight, zeros.detach())
             loan.swap(self._parameters, "weight", unreadable)
+            for tensor in (edge, values):  # as a parameter's shape is
+                torch._dynamo.mark_static(tensor)
         scales, recipe = table.scales(link.param), (table.delayed, table.dtypes)
         borrowed = Borrowed(is_on, weight, edge, values, scales, link.ticket, *recipe)
         loan.swap(vars(self), "_borrowed", borrowed)
@@ -120,7 +122,8 @@ class Linear(nn.Linear, Borrower):
         borrowed = self._borrowed
         if borrowed is None or not torch.compiler.is_compiling() or _switch["is_stale"]:
             return self._eager(input)  # type: ignore[no-any-return]
-        if not borrowed.is_on:
+        # PyTorch 2.11 fails if it learns a dynamic width only inside the product.
+        if not borrowed.is_on or input.shape[-1] != self.in_features:
             return super().forward(input)
         return self._around(TracedProduct.apply, input, borrowed.edge, borrowed)
 

@@ -68,7 +68,9 @@ class TracedProduct(torch.autograd.Function):
         ctx.save_for_backward(*x, *w, amaxes, scales, own.ticket)
         ctx.delayed, ctx.format = own.delayed, formats[GRAD]
         ctx.dtypes = rows.dtype, weight.dtype
-        return product(x, w.t(), dtype, forward=True).to(dtype)
+        # PyTorch 2.11 gives zero gradients to an output that two operations have returned, as a
+        # cast that changes nothing does. Inductor drops the copy.
+        return product(x, w.t(), dtype, forward=True).to(dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,8 +79,9 @@ class TracedProduct(torch.autograd.Function):
         amaxes = torch.cat([amaxes, amax[None]])
         g = Cast(g.values, torch.ops.zeroshard.observe(ticket, amaxes, g.scale))
         factors = [(g, Cast(w, w_scale)), (g.t(), Cast(x, x_scale))]
+        needs = ctx.needs_input_grad[:2]
         grads = [
             product(*pair, dtype, forward=False).to(dtype) if needed else None
-            for pair, dtype, needed in zip(factors, ctx.dtypes, ctx.needs_input_grad, strict=False)
+            for pair, dtype, needed in zip(factors, ctx.dtypes, needs, strict=True)
         ]
         return *grads, None, None, None

@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 from torch.utils.hooks import RemovableHandle
@@ -23,11 +24,6 @@ from .output import Output
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _IN_PLACE = "_compiled_call_impl"  # what `Module.compile` sets, and `Module.__call__` prefers
 
-# True where the compiler would take up a Python function that is called now. It is a function of
-# C's, as one of Python's would be taken up itself.
-compiler_is_on: Callable[[], object] = getattr(
-    torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool
-)
 # The classes whose calls had a graph break. Code that isn't compiled can write without a trace.
 _broken: WeakSet[type] = WeakSet()
 
@@ -35,6 +31,15 @@ _broken: WeakSet[type] = WeakSet()
 def untraced(function: _Function) -> _Function:
     """The compiler leaves ``function`` alone, but not what it calls."""
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
+
+
+@untraced
+def compiler_is_on() -> bool:
+    """Whether the compiler would take up a Python function that is called now."""
+    # Not `get_eval_frame_callback`, which in PyTorch 2.6 frees the callback.
+    callback = set_eval_frame(None)
+    set_eval_frame(callback)
+    return callback is not None
 
 
 class _Border(NamedTuple):
