@@ -515,12 +515,15 @@ def test_fp8_takes_few_operations_to_cast_and_to_update_its_scales():
 
 @on_ranks(2)
 def test_inductor_on_a_processor_with_no_16_bit_products():
+    def block():  # of one kernel each way, because each takes seconds to compile
+        return nn.Sequential(nn.Linear(16, 16, bias=False), nn.Tanh())
+
     backend = Counting("inductor")
     # Trying out vector instructions and precompiling headers would take most of the time.
     quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     for transport in TRANSPORTS:
         with mock.patch.object(matmul, "has_native_matmul", lambda _: False):
-            engine, twin = pair(Stack, config(transport, bf16=BF16))
+            engine, twin = pair(partial(Stack, block), config(transport, bf16=BF16))
         engine.compile(backend=backend, fullgraph=True)
         with torch._inductor.config.patch(quick):
             follow(engine, twin, tolerance=0.05)
