@@ -89,7 +89,7 @@ def test_settings_that_our_kernels_lack_may_be_turned_on_later(transport, stage,
 @pytest.mark.parametrize("keys, tolerance", [({}, 1e-4), ({"bf16": BF16}, 0.05)])
 @on_ranks(2)
 def test_a_schedule_free_optimizer_evaluates_its_averaged_weights(transport, keys, tolerance):
-    from schedulefree import AdamWScheduleFree
+    AdamWScheduleFree = pytest.importorskip("schedulefree").AdamWScheduleFree
 
     for stage in (1, 3):
         settings = config(transport, stage, **keys)
@@ -132,7 +132,7 @@ class CentresMatrices(optim.Optimizer):
 
 @on_ranks(2)
 def test_statistics_that_show_late_are_found(transport):
-    from prodigyopt import Prodigy
+    Prodigy = pytest.importorskip("prodigyopt").Prodigy
 
     for layout in ("flat", "whole"):
         with pytest.raises(ValueError, match=r"Prodigy may need all parameters.*stage to 0"):
@@ -162,6 +162,7 @@ def assert_resumes(make_model, settings, make, other_settings=None):
 
 @on_ranks(2)
 def test_torchaos_optimizers_take_a_tensor_for_a_rate_and_quantise_whole_matrices(transport):
+    pytest.importorskip("torchao")
     from torchao.optim import AdamW8bit, _AdamW
 
     def wide():
@@ -231,7 +232,7 @@ class Peculiar(optim.Optimizer):
     """Assigns `data`, knows its parameters by identity and by position, and counts in its group."""
 
     def __init__(self, params):
-        super().__init__(params, {"lr": 0.1, "count": 0, "normalise": False})
+        super().__init__(params, {"lr": 0.1, "count": 0, "slope": 0, "normalise": False})
         self.biases = {p for p in self.param_groups[0]["params"] if p.dim() == 1}
 
     @torch.no_grad()
@@ -243,7 +244,8 @@ class Peculiar(optim.Optimizer):
                 assert p.grad.isfinite().all()
                 update = p.grad / (p.grad.norm() if group["normalise"] else 1)
                 update = update + (0 if p in self.biases else p / 9)
-                p.data = p.data - scale * group["lr"] * (1 + nth) / group["count"] * update
+                rate = group["lr"] * (1 + group["slope"] * nth) / group["count"]
+                p.data = p.data - scale * rate * update
 
     def zero_grad(self):
         self.cleared = True
@@ -261,6 +263,7 @@ def test_an_optimizer_sees_the_same_parameters_on_every_rank(transport, stage, l
         ]:
             for param in list(model.parameters())[:3]:  # one rank then owns nothing that is stepped
                 param.requires_grad_(at > 2)
+            optimizer.param_groups[0]["slope"] = 1
             for own in ranks:
                 (mlp_loss(model, 2 * at + own) / len(ranks)).backward()
             optimizer.step(scale=at / 3)

@@ -197,3 +197,18 @@ def test_a_copy_of_the_model_can_be_pickled_and_the_model_names_the_right_call(t
     torch.save(copy.deepcopy(engine.module), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert torch.equal(mlp_loss(loaded, 0), mlp_loss(twin.model, 0))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_data_may_be_swapped_but_not_tied_after_initialize(transport, stage):
+    engine, twin = pair(lambda: mlp(7, 6, 6, 6, 5), config(transport, stage))
+    for model in (engine.module, twin.model):
+        first, second = model[2].weight, model[4].weight
+        first.data, second.data = second.data, first.data
+    step(engine, mlp_loss, [0, 1])
+    twin.step(mlp_loss, [0, 1])
+    twin.check(engine)
+    engine.module[4].weight.data = engine.module[2].weight.data
+    with pytest.raises(RuntimeError, match=r"2\.weight and 4\.weight now share memory"):
+        step(engine, mlp_loss, [0, 1])

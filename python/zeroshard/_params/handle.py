@@ -1,6 +1,6 @@
 """The state of one sharded parameter of an engine, and noticing writes to it."""
 
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +22,15 @@ class _Released(NamedTuple):
         return torch.UntypedStorage._new_with_weak_ptr(self.weak.cdata)
 
 
+class EngineOwner(Owner, Protocol):
+    def note_assigned(self, handle: "EngineHandle", value: Tensor) -> None: ...
+
+
 class EngineHandle(Handle):
+    owner: EngineOwner
+
     def __init__(
-        self, owner: Owner, name: str, param: nn.Parameter, place: Place, bucket: Bucket
+        self, owner: EngineOwner, name: str, param: nn.Parameter, place: Place, bucket: Bucket
     ) -> None:
         self.owner, self.name, self.param, self.place = owner, name, param, place
         self.gather, self.fp8_gather = bucket.gather, bucket.fp8_gather
@@ -124,6 +130,7 @@ class EngineHandle(Handle):
             self.refuse(f"it can't become {value.dtype} {list(value.shape)} on {value.device}")
         # Into a new copy, because the old `.data` may be the user's backup.
         value = value.detach()
+        self.owner.note_assigned(self, value)
         self.owner.use([self])
         with PlainTensors():
             self.expose(value.clone(memory_format=torch.contiguous_format))

@@ -22,6 +22,13 @@ class _Region:
     checksum: Tensor | None = None
 
 
+def tie_error(first: str, second: str) -> RuntimeError:
+    return RuntimeError(
+        f"the parameters {first} and {second} now share memory; tie them before initialize, or "
+        "assign a clone"
+    )
+
+
 class KeptParams:
     def __init__(
         self,
@@ -86,10 +93,7 @@ class KeptParams:
         first: dict[int, int] = {}
         for index in (index for index in self.views if self._params[index].numel()):
             if (other := first.setdefault(self._params[index].data_ptr(), index)) != index:
-                raise RuntimeError(
-                    f"the parameters {self._names[other]} and {self._names[index]} now share "
-                    "memory; tie them before initialize, or assign a clone"
-                )
+                raise tie_error(self._names[other], self._names[index])
 
     def _take_assigned(self, index: int) -> None:
         """After ``param.data = value``. The script may still have the old ``data`` as a backup."""

@@ -13,6 +13,7 @@ from .._bridge.tensors import export
 from .._executors.base import Executor
 from .._ranks.world import World
 from .handle import EngineHandle
+from .kept import tie_error
 
 
 def in_backward() -> bool:
@@ -31,6 +32,8 @@ class ShardedParams:
         self._last: list[int] = []
         # Parameters whose writes `GatheredParameters` will take over.
         self.deferred: set[int] = set()
+        # Pairs of which one was given the other's `data`.
+        self._ties: list[tuple[EngineHandle, EngineHandle]] = []
         self.on_backward: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None
 
@@ -82,6 +85,19 @@ class ShardedParams:
     def release_all(self) -> None:
         self._last = []
         self._world.run(self._core.release_all())
+
+    def note_assigned(self, handle: EngineHandle, value: Tensor) -> None:
+        """A tie may be only the first half of a swap, so ``check_untied`` judges it later."""
+        self._ties = [pair for pair in self._ties if handle not in pair]
+        if type(value) is Tensor and value.numel():
+            for other in self.exposed.values():
+                assert other.gathered is not None
+                if other is not handle and other.gathered.data_ptr() == value.data_ptr():
+                    self._ties.append((other, handle))
+
+    def check_untied(self) -> None:
+        for first, second in self._ties:
+            raise tie_error(first.name, second.name)
 
     def sync_writes(self, handles: Iterable[EngineHandle]) -> None:
         """Moves what the user wrote to gathered copies into the shards."""

@@ -92,6 +92,7 @@ class Weights:
 
     def sync_writes(self, for_step: bool = False, fetch: Fetch | None = None) -> None:
         """Takes over what the user has written to the model since the engine last did."""
+        self.sharded.check_untied()
         self.sharded.sync_writes(self.sharded.handles.values())
         self._kept.sync_writes(for_step, fetch or Fetch())
 
