@@ -114,6 +114,8 @@ fn bad_input_is_one_line_with_a_remedy() {
         ("--ranks 2 --params -1", "such as 7.5e9"),
         ("--ranks 2 --params nan", "such as 7.5e9"),
         ("--ranks 2 --params 1e30", "from 1 to 100T"),
+        ("--ranks 2 --params 1B --link-speed 0", "must be above 0"),
+        ("--ranks 8 --params 1B --link-speed 9 --machine-size 4", "give --network-speed"),
         ("--ranks 2 --model me/absent", "hf download me/absent"),
         ("--ranks 2 --model .", "save the model as safetensors"),
         ("--ranks 2 --model cut.safetensors", "truncated or damaged"),
@@ -121,4 +123,24 @@ fn bad_input_is_one_line_with_a_remedy() {
         let message = plan(folder.path(), &json!({"train_batch_size": 8}), line).unwrap_err();
         assert!(message.contains(cause), "{line}: {message}");
     }
+}
+
+#[test]
+fn the_estimate_follows_the_links_speeds_for_each_stage_and_shard_size() {
+    let line = "--ranks 2048 --params 8B --on gpu --link-speed 200 --network-speed 50 --latency 0";
+    let all = json_of(&bf16(json!({"stage": 3})), line);
+    let estimate = &all["communication_estimate"];
+    assert!(estimate["note"].as_str().unwrap().contains("not a measurement"));
+    let choice = |stage: u8, size: usize| {
+        let mut choices = estimate["choices"].as_array().unwrap().iter();
+        choices.find(|c| c["stage"] == stage && c["shard_size"] == size).unwrap()
+    };
+    // Two gathers of 2 bytes and a sum of 4, round a ring that crosses the network.
+    let ring = |ranks: f64| 8e9 * (ranks - 1.0) / ranks;
+    assert_near(&choice(3, 2048)["seconds_per_step"], 8.0 * ring(2048.0) / 50e9);
+    assert_near(&choice(2, 2048)["seconds_per_step"], 6.0 * ring(2048.0) / 50e9);
+    // The same inside a machine, and then eight rings of an eighth each share its network.
+    let across = 2.0 * 4.0 * ring(256.0) / 50e9;
+    assert_near(&choice(3, 8)["seconds_per_step"], 8.0 * ring(8.0) / 200e9 + across);
+    assert!(choice(3, 8)["device_bytes"].as_f64().unwrap() > 18.0 * 1e9);
 }

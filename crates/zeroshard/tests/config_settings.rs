@@ -78,6 +78,11 @@ fn other_spellings_mean_the_same() {
     let top = [
         ("zero_optimization: true", "zero_optimization: {stage: 1}"),
         ("bfloat16: {enabled: true}", "bf16: {enabled: true}"),
+        ("communication_data_type: bfloat16", "communication_data_type: bf16"),
+        (
+            "zero_optimization: {stage: 3, mics_shard_size: 4}",
+            "zero_optimization: {stage: 3}\nzeroshard: {shard_size: 4}",
+        ),
         ("bf16: true\nbfloat16: {enabled: true}", "bf16: {enabled: true}"),
     ];
     let inner = [
@@ -148,6 +153,11 @@ fn refusals_name_the_key_and_the_remedy() {
             "zero_optimization: {stage: 1, offload_optimizer: {device: nvme}}",
             "set zero_optimization.offload_optimizer.nvme_path",
         ),
+        (
+            "zero_optimization: {stage: 3, mics_shard_size: 4}\nzeroshard: {shard_size: 2}",
+            "shard_size is 2, but zero_optimization.mics_shard_size is 4; keep one",
+        ),
+        ("communication_data_type: fp8", "must be fp32, bf16 or fp16"),
         ("zeroshard: {layout: rows}", "must be one of flat, tensor, whole"),
         ("zeroshard: {timeout_s: 0}", "timeout_s is 0, but must be a number above 0"),
         ("zeroshard: {timeout_s: 1e300}", "at most 1e9"),

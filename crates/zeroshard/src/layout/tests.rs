@@ -38,9 +38,15 @@ fn settings() -> impl Strategy<Value = Settings> {
 }
 
 fn layouts() -> impl Strategy<Value = (Layout, Settings)> {
-    (params(), settings(), 1..=9usize, 1..=2usize).prop_map(
-        |(params, settings, shard, replicate)| {
-            (Layout::new(params, &settings, Mesh { shard, replicate }, Fabric::Host), settings)
+    layouts_over(select(&[Fabric::Host, Fabric::Network, Fabric::Accelerators][..]))
+}
+
+fn layouts_over(
+    fabric: impl Strategy<Value = Fabric>,
+) -> impl Strategy<Value = (Layout, Settings)> {
+    (params(), settings(), 1..=9usize, 1..=2usize, fabric).prop_map(
+        |(params, settings, shard, replicate, fabric)| {
+            (Layout::new(params, &settings, Mesh { shard, replicate }, fabric), settings)
         },
     )
 }
@@ -146,7 +152,22 @@ proptest! {
     }
 
     #[test]
-    fn flat_cuts_a_bucket_evenly((layout, _) in layouts()) {
+    fn between_accelerators_shards_are_aligned_and_join_into_the_gathered_buffer(
+        (layout, _) in layouts_over(Just(Fabric::Accelerators))
+    ) {
+        for bucket in layout.buckets.iter().filter(|b| b.cut == Some(LayoutKind::Flat)) {
+            prop_assert_eq!(bucket.shard_len % SHARD_ALIGN, 0);
+            for &param in &bucket.params {
+                for (rank, piece) in pieces(&layout, param).into_iter().enumerate() {
+                    let gathered = layout.places[param].offset + piece.range.start;
+                    prop_assert!(piece.range.is_empty() || rank * bucket.shard_len + piece.at == gathered);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn flat_cuts_a_bucket_evenly((layout, _) in layouts_over(Just(Fabric::Host))) {
         for bucket in layout.buckets.iter().filter(|b| b.cut == Some(LayoutKind::Flat)) {
             let mut start = 0;
             for &param in &bucket.params {
