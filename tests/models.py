@@ -1,5 +1,6 @@
 """Small models, each with the loss of a numbered batch."""
 
+import pytest
 import torch
 from torch import nn
 from twins import mlp, mse, noise, tokens
@@ -45,7 +46,7 @@ def tied_loss(model, batch):
 
 
 def resnet18():
-    import torchvision
+    torchvision = pytest.importorskip("torchvision")
 
     return torchvision.models.resnet18(num_classes=3)
 

@@ -18,6 +18,7 @@ import pytest
 DEADLINE = 240  # seconds; only a hang takes this long
 LAUNCH = [sys.executable, "-m", "zeroshard", "launch", "--ranks"]
 TARGET = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu")  # or "cuda", or "simulated"
+SKIPPED = "skipped: "
 _pools = {}
 
 
@@ -78,6 +79,8 @@ def on_ranks(size=None, simulated=False):
             if key not in _pools:
                 _pools[key] = Pool(*key)
             if failures := _pools[key].run(body.__module__, body.__name__, arguments):
+                if all(failure.startswith(SKIPPED) for failure in failures):
+                    pytest.skip(failures[0].removeprefix(SKIPPED))
                 # Ranks that have all failed alike are still in step.
                 if len({failure.rsplit("line", 1)[-1][:4] for failure in failures}) > 1 or (
                     len(failures) < count or not failures[0].startswith("Traceback")
@@ -124,6 +127,8 @@ def serve(address):
                 if TARGET == "simulated":
                     simulated_gpu.settle()
             pytest_side.send(None)
+        except pytest.skip.Exception as skip:
+            pytest_side.send(f"{SKIPPED}{skip}")
         except BaseException:
             pytest_side.send(traceback.format_exc())
         gc.collect()

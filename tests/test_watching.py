@@ -50,6 +50,7 @@ def read_csv(path):
 
 @on_ranks(2)
 def test_curves_and_lines_show_each_steps_weighted_loss(transport):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     with shared_folder() as folder, logged() as lines:
