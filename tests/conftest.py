@@ -24,5 +24,14 @@ def transport(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with the pretrained models of ``library_jobs``."""
+    from library_jobs.common import write_models
+
+    write_models(folder := tmp_path_factory.mktemp("models"))
+    return folder
+
+
 def pytest_sessionfinish():
     ranks.close_pools()

@@ -6,6 +6,7 @@ As a program, this file is one rank: it runs the functions that pytest names.
 import functools
 import gc
 import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -19,15 +20,17 @@ DEADLINE = 240  # seconds; only a hang takes this long
 LAUNCH = [sys.executable, "-m", "zeroshard", "launch", "--ranks"]
 TARGET = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu")  # or "cuda", or "simulated"
 SKIPPED = "skipped: "
+AS_DEEPSPEED = [sys.executable, "-m", "zeroshard", "as-deepspeed", "--"]
 _pools = {}
 
 
 class Pool:
-    def __init__(self, size, target):
+    def __init__(self, size, target, standing_in):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks") as listener:
             command = [*LAUNCH, str(size), "--", sys.executable, __file__, listener.address]
             self.launcher = subprocess.Popen(
-                command, env=os.environ | {"ZEROSHARD_TEST_DEVICE": target}
+                AS_DEEPSPEED * standing_in + command,
+                env=os.environ | {"ZEROSHARD_TEST_DEVICE": target},
             )
             listener._listener._socket.settimeout(DEADLINE)
             self.ranks = [listener.accept() for _ in range(size)]
@@ -63,10 +66,11 @@ def skip_without_simulation():
         pytest.skip(reason)
 
 
-def on_ranks(size=None, simulated=False):
+def on_ranks(size=None, simulated=False, standing_in=False):
     """Makes a test run on ``size`` ranks, or on as many as its ``ranks`` parameter says.
 
     A ``simulated`` test always runs on the simulated GPU, and is skipped in a run on real ones.
+    With ``standing_in``, the ranks run under ``zeroshard as-deepspeed``.
     """
 
     def decorate(body):
@@ -75,7 +79,7 @@ def on_ranks(size=None, simulated=False):
             count = size or arguments["ranks"]
             if simulated:
                 skip_without_simulation()
-            key = count, "simulated" if simulated else TARGET
+            key = count, "simulated" if simulated else TARGET, standing_in
             if key not in _pools:
                 _pools[key] = Pool(*key)
             if failures := _pools[key].run(body.__module__, body.__name__, arguments):
@@ -119,7 +123,7 @@ def serve(address):
         except EOFError:
             return
         try:
-            body = getattr(importlib.import_module(module), name).__wrapped__
+            body = inspect.unwrap(getattr(importlib.import_module(module), name))
             gc.freeze()  # so that collecting a test's engines doesn't scan PyTorch
             try:
                 body(**arguments)

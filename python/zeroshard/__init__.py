@@ -4,6 +4,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ._deepspeed.activation import as_deepspeed
+from ._deepspeed.modules import attribute as _attribute
+
 if _TYPE_CHECKING:
     from torch import distributed as comm
 
@@ -16,6 +19,7 @@ if _TYPE_CHECKING:
 __all__ = [
     "Engine",
     "add_config_arguments",
+    "as_deepspeed",
     "comm",
     "fp8",
     "init_distributed",
@@ -24,26 +28,15 @@ __all__ = [
     "zero",
 ]
 
-# Names load on first use, so that the command line starts without importing PyTorch.
-_MODULES = {
-    "Engine": "_engine.engine",
-    "add_config_arguments": "_engine.initialize",
-    "init_distributed": "_ranks.distributed",
-    "initialize": "_engine.initialize",
-}
-
 if not _TYPE_CHECKING:
+    # Names load on first use, so that the command line starts without importing PyTorch.
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            return getattr(_import_module(f".{_MODULES[name]}", __name__), name)
-        if name == "comm":  # scripts use the calls that DeepSpeed's shares with it
-            return _import_module("torch.distributed")
-        if name in __all__ or name == "transformers":  # not in `__all__`, since it is optional
+        if name in ("fp8", "transformers"):  # the second is not in `__all__`, since it is optional
             return _import_module(f".{name}", __name__)
         if name == "__version__":
             return _import_module("importlib.metadata").version(__name__)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _attribute(__name__, "DeepSpeedEngine" if name == "Engine" else name)
 
     def __dir__() -> list[str]:
         return __all__

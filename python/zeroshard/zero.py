@@ -4,7 +4,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ContextDecorator, ExitStack
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,11 +14,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
 from ._bridge.config import ConfigLike, read_config
+from ._bridge.libraries import standing_in
+from ._deepspeed.modules import attribute
+from ._params import marks
 from ._params.construction import Construction, NewHandle, new_handle
+from ._params.saved import saving_parameters_themselves
 from ._params.weights import Weights
 from ._ranks.distributed import init_distributed
 
 __all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+
+if not TYPE_CHECKING:
+    __getattr__, __path__ = partial(attribute, __name__), []
 
 
 class Init(ContextDecorator):
@@ -92,10 +100,11 @@ class Init(ContextDecorator):
 
 
 class GatheredParameters(ExitStack):
-    """Keeps ``params`` whole for a ``with`` block. Every rank must enter it.
+    """Keeps ``params`` whole for a ``with`` block.
 
     Reading a parameter needs no such block. With ``modifier_rank``, what that rank wrote to the
-    parameters replaces every rank's values at the end. ``fwd_module`` has no effect.
+    parameters replaces every rank's values at the end. Every rank must enter it if one writes, and
+    before ``initialize``. ``fwd_module`` has no effect.
     """
 
     def __init__(
@@ -107,7 +116,9 @@ class GatheredParameters(ExitStack):
     ) -> None:
         super().__init__()
         listed = [params] if params is None or isinstance(params, Tensor) else list(params)
-        self._params = listed if enabled else []
+        # Libraries pass sets, whose order differs between the ranks.
+        given = (param for param in listed if enabled and isinstance(param, Tensor))
+        self._params = sorted(given, key=lambda param: vars(param).get("ds_id", -1))
         self._modifier_rank = modifier_rank
 
     def __enter__(self) -> Any:
@@ -121,7 +132,10 @@ class GatheredParameters(ExitStack):
         for construction, handles in new.items():
             self.enter_context(construction.gathered(handles, self._modifier_rank))
         for owner, indices in by_owner.items():
-            self.enter_context(owner.gathered(list(indices), self._modifier_rank))
+            self.enter_context(owner.gathered(sorted(indices), self._modifier_rank))
+        self.enter_context(marks.available(self._params))
+        if by_owner and standing_in():
+            self.enter_context(saving_parameters_themselves())
         return self
 
 

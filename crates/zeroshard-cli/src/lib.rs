@@ -7,6 +7,7 @@ mod llama;
 mod plan;
 #[cfg(feature = "train")]
 mod random;
+mod stand_in;
 #[cfg(feature = "train")]
 mod train;
 
@@ -41,6 +42,15 @@ enum Command {
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Run a command so that `import deepspeed`, in it and its children, is zeroshard
+    AsDeepspeed {
+        /// The command and its arguments, after `--`
+        #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// DeepSpeed's launcher for one machine, for which zeroshard is standing in
+    #[command(hide = true)]
+    Deepspeed(stand_in::Launcher),
     /// Say how much memory, disk and traffic a job needs on each rank
     Plan(plan::Args),
     /// List what a checkpoint holds, and verify every checksum
@@ -70,6 +80,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Train(args) => train::run(&args),
         #[cfg(feature = "train")]
         Command::TrainRank { descriptor } => train::run_rank(descriptor),
+        Command::AsDeepspeed { command } => stand_in::run_as_deepspeed(&command),
+        Command::Deepspeed(launcher) => launcher.run(),
         Command::Plan(args) => plan::run(&args).map(|()| 0),
         Command::Inspect { checkpoint } => inspect::run(&checkpoint),
         Command::Export(args) => export::run(&args).map(|()| 0),

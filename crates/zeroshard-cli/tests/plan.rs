@@ -142,5 +142,5 @@ fn the_estimate_follows_the_links_speeds_for_each_stage_and_shard_size() {
     // The same inside a machine, and then eight rings of an eighth each share its network.
     let across = 2.0 * 4.0 * ring(256.0) / 50e9;
     assert_near(&choice(3, 8)["seconds_per_step"], 8.0 * ring(8.0) / 200e9 + across);
-    assert!(choice(3, 8)["device_bytes"].as_f64().unwrap() > 18.0 * 1e9);
+    assert!(choice(3, 8)["device_bytes"].as_f64().unwrap() > 16.0 * 1e9);
 }

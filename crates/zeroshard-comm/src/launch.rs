@@ -30,14 +30,24 @@ pub fn is_rank() -> bool {
 ///
 /// The first signal is passed on, and ranks may take their time over it; a second kills them.
 pub fn launch(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<u8> {
+    launch_each(ranks, None, |_| {
+        let mut command = Command::new(program);
+        command.args(args);
+        command
+    })
+}
+
+/// The same with a command for each rank, and with the `port` at which they meet or else a free one.
+pub fn launch_each(ranks: usize, port: Option<u16>, make: impl Fn(usize) -> Command) -> Result<u8> {
     check_size(ranks)?;
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT]).doing("handle signals")?;
-    let (key, port) = (Key::random()?, free_port()?);
+    let (key, port) = (Key::random()?, port.map_or_else(free_port, Ok)?);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut job = Ranks::new()?;
     for rank in 0..ranks {
-        let mut command = Command::new(program);
-        command.args(args).env(KEY_VARIABLE, key.to_string());
+        let mut command = make(rank);
+        let starting = format!("start {}", command.get_program().display());
+        command.env(KEY_VARIABLE, key.to_string());
         // The variables that torchrun sets, for torch.distributed.
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
         command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
@@ -47,7 +57,7 @@ pub fn launch(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<u8> {
         if rank > 0 {
             command.stdin(Stdio::null());
         }
-        job.start(command).doing(&format!("start {}", program.display()))?;
+        job.start(command).doing(&starting)?;
     }
     job.supervise(&mut signals)
 }

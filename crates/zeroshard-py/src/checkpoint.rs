@@ -17,10 +17,10 @@ use crate::task::Reply;
 
 /// A dtype by its name in safetensors, a shape, and the bytes.
 #[derive(FromPyObject, IntoPyObject)]
-struct Tensor(Plain<TensorType>, Vec<usize>, Bytes);
+pub struct Tensor(Plain<TensorType>, Vec<usize>, Bytes);
 
-type Tensors = BTreeMap<String, Tensor>;
-type Values = Plain<BTreeMap<String, Value>>;
+pub type Tensors = BTreeMap<String, Tensor>;
+pub type Values = Plain<BTreeMap<String, Value>>;
 
 /// One parameter's state under an optimizer without kernels: fp32 pieces as bytes, whole tensors,
 /// and scalars.
@@ -50,10 +50,12 @@ fn tensors_in(tensors: Tensors) -> checkpoint::Tensors<'static> {
     tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
 }
 
-fn tensors_out(tensors: checkpoint::Tensors<'_>) -> Tensors {
-    let convert =
-        |t: checkpoint::Tensor<'_>| Tensor(Plain(t.dtype), t.shape, Bytes(t.bytes.into_owned()));
-    tensors.into_iter().map(|(name, tensor)| (name, convert(tensor))).collect()
+pub fn tensor_out(tensor: checkpoint::Tensor<'_>) -> Tensor {
+    Tensor(Plain(tensor.dtype), tensor.shape, Bytes(tensor.bytes.into_owned()))
+}
+
+pub fn tensors_out(tensors: checkpoint::Tensors<'_>) -> Tensors {
+    tensors.into_iter().map(|(name, tensor)| (name, tensor_out(tensor))).collect()
 }
 
 impl Contents {

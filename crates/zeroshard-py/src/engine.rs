@@ -297,6 +297,10 @@ impl Engine {
         self.call(py, async move |state| state.engine.meet(&call, problem).await)
     }
 
+    fn end_gathered(&self, py: Python<'_>, params: Vec<usize>) -> PyResult<Reply> {
+        self.call(py, async move |state| state.engine.end_gathered(params).await)
+    }
+
     fn write_piece(&self, py: Python<'_>, param: usize, piece: HostTensor) -> PyResult<Reply> {
         self.call(py, async move |state| {
             state.engine.write_piece(param, MASTER, piece.floats()?).await

@@ -11,6 +11,7 @@ mod layout;
 mod log;
 mod memory;
 mod request;
+mod saved;
 mod task;
 mod world;
 
@@ -111,6 +112,7 @@ mod _core {
     use super::{
         memory::{Buffer, Disk},
         request::Request,
+        saved::Saved,
         task::Task,
         world::{Cause, World},
     };

@@ -171,6 +171,29 @@ fn refusals_name_the_key_and_the_remedy() {
 }
 
 #[test]
+fn another_kind_of_file_is_refused_with_what_it_seems_to_be() {
+    let accelerate = "compute_environment: LOCAL_MACHINE\ndeepspeed_config:\n  zero_stage: 3\n\
+                      distributed_type: DEEPSPEED\nmixed_precision: 'no'\n";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (text, wanted) in [
+        (accelerate, "a config of Accelerate's"),
+        (&format!("---\n{accelerate}gpu_ids:\n- 0\n- 1\n"), "a config of Accelerate's"),
+        (r#"{"model_type": "llama", "vocab_size": 8, "bf16": true}"#, "a model's config.json"),
+        ("output_dir: out\nlearning_rate: 1e-5\nbf16: true\n", "a trainer's arguments"),
+        (r#"{"peft_type": "LORA", "target_modules": ["q"]}"#, "an adapter's config"),
+        (r#"{"name": "mine", "version": 2}"#, "has no key of a DeepSpeed config"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        let message = Config::from_file(&file).unwrap_err().to_string();
+        assert!(message.contains(wanted), "{message}");
+    }
+    assert_eq!(
+        load("output_dir: a\nlearning_rate: 1\nzero_optimization: true").settings().stage,
+        1
+    );
+}
+
+#[test]
 fn unknown_keys_get_one_warning_each() {
     let config = load(
         r#"gradient_cliping: 1

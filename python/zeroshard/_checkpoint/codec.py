@@ -1,4 +1,4 @@
-"""Turns Python values into JSON and tensors, and back. Nothing is pickled."""
+"""Turns Python values into JSON and tensors, and back."""
 
 import argparse
 import math
@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._bridge.libraries import standing_in
 from .._bridge.tensors import empty_bytes, export_bytes, from_bytes, to_bytes, view
+from . import objects
 
 # A dtype by its name in safetensors, a shape, and the bytes: a capsule for Rust, or its buffer.
 Packed = tuple[str, list[int], Any]
@@ -108,6 +110,8 @@ def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) ->
             if isinstance(value, list)
             else tagged(kind if kind in _SEQUENCES else "tuple", items)
         )
+    if standing_in():
+        return tagged("object", inner([path, objects.dump(value, path)], "pickled"))
     raise ValueError(
         f"{path} is a {kind}, which can't be stored without pickle; use numbers, strings, tensors, "
         "lists and dicts"
@@ -133,6 +137,7 @@ def decode(plain: Any, tensors: dict[str, Packed]) -> Any:
         "ndarray": Tensor.numpy,
         "tensor": lambda name: unpack(tensors[name]),
         "subclass": lambda fields: _subclass(fields[0]).__tensor_unflatten__(*fields[1:]),
+        "object": lambda fields: objects.load(*fields),
         "dtype": _DTYPES_BY_NAME.__getitem__,
         "Namespace": lambda fields: argparse.Namespace(**fields),
     }

@@ -5,15 +5,17 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .. import _core
+from .._bridge.libraries import standing_in
 from .._bridge.log import logger
 from .._bridge.tensors import DTYPE_NAMES
-from .._checkpoint import foreign, randomness
+from .._checkpoint import foreign, plain, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
 from .._optim import optimizer as _optimizer
 from .._optim.foreign import shared_state
@@ -76,6 +78,8 @@ class CheckpointCalls(Getters):
         parts.world.run(_core.Checkpoints(parts.core).save(save_dir, options, contents))
         if async_save:
             _saving.add(self)
+        elif standing_in():
+            self._on_rank_0("save_checkpoint", lambda: plain.write_converter(Path(save_dir)))
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -129,7 +133,9 @@ class CheckpointCalls(Getters):
         if not load_module_only:
             if load_optimizer_states:
                 self._check_order(values.get("members", []))
-                self._restore_groups(values.get("groups"), keep_rates=not load_lr_scheduler_states)
+                # Lightning restores the scheduler itself, and counts on the rates coming from here.
+                keep_rates = not (load_lr_scheduler_states or standing_in())
+                self._restore_groups(values.get("groups"), keep_rates)
                 if parts.foreign is not None:
                     foreign.restore(parts.foreign, contents["states"], parts.weights.names)
                     vars(self.optimizer)["state"].update(values.get("shared_state", {}))
@@ -144,16 +150,22 @@ class CheckpointCalls(Getters):
     def save_16bit_model(
         self,
         save_dir: Folder,
-        save_filename: str = "model.safetensors",
+        save_filename: str | None = None,
         exclude_frozen_parameters: bool = False,
         *,
         dtype: torch.dtype | None = None,
     ) -> bool:
         """Writes ``model.safetensors`` and a Hugging Face model's config. Every rank must call it.
 
-        ``dtype`` is the config's precision by default.
+        ``dtype`` is the config's precision by default. A DeepSpeed job gets the file that it names,
+        or else ``pytorch_model.bin``.
         """
         parts = self._parts
+        if standing_in() and save_filename != "model.safetensors" and dtype is None:
+            state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+            path = Path(save_dir, save_filename or "pytorch_model.bin")
+            self._on_rank_0("save_16bit_model", lambda: plain.write_state_dict(state, path))
+            return True
 
         def collect() -> dict[str, Any]:
             if dtype is not None and dtype not in DTYPE_NAMES:
@@ -165,11 +177,30 @@ class CheckpointCalls(Getters):
             return contents
 
         contents = self._prepare("save_16bit_model", collect)
-        if save_filename != "model.safetensors" and parts.world.rank == 0:
+        if save_filename not in (None, "model.safetensors") and parts.world.rank == 0:
             logger.warning(f"the weights go to model.safetensors, not to {save_filename}")
         name = parts.settings["precision"] if dtype is None else DTYPE_NAMES[dtype]
         parts.world.run(_core.Checkpoints(parts.core).save_model(save_dir, name, contents))
         return True
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        keep = self.global_rank == 0
+        frozen = {n for n, p in named.items() if exclude_frozen_parameters and not p.requires_grad}
+        dtypes = {name: param.dtype for name, param in named.items()}
+        state = _state_dict.gather(self.module, self._parts.weights, keep, frozen, dtypes)
+        return state if keep else None
+
+    def _on_rank_0(self, call: str, write: Callable[[], None]) -> None:
+        """It ends, or fails, on all ranks."""
+        problem = None
+        try:
+            if self.global_rank == 0:
+                write()
+        except (OSError, RuntimeError, ImportError) as error:
+            problem = f"{call} failed: {error}"
+        self._parts.world.run(self._parts.core.meet(call, problem))
 
     def _prepare(self, call: str, collect: Callable[[], T]) -> T:
         """Meets the other ranks, so that what only this one can't store fails on all."""
@@ -201,13 +232,13 @@ class CheckpointCalls(Getters):
                 extra_state[key] = entry[0]
         shared: dict[str, Packed] = {}
         values = values | {"extra_state": extra_state}
-        plain = {name: encode(value, name, shared) for name, value in values.items()}
+        encoded = {name: encode(value, name, shared) for name, value in values.items()}
         return {
             "keys": keys,
             "buffers": self._pack_buffers(with_bytes=True),
             "shared": shared,
             "per_rank": {},
-            "values": plain,
+            "values": encoded,
             "optimizer": None,
             "states": {},
             "files": _hugging_face_files(self.module),

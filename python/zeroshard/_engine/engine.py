@@ -16,18 +16,22 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
 from .._bridge.fetch import Fetch
+from .._bridge.libraries import standing_in
 from .._bridge.tensors import DTYPES, view
 from .._fp8.attach import detach
 from .._optim import optimizer as _optimizer
 from .._optim.updating import Updating
 from .._params import state_dict as _state_dict
+from .._params.construction import Construction
+from .._params.weights import Weights
 from .checkpoints import CheckpointCalls
 from .compiling import Compiling
 from .loader import Loader, StreamLoader
+from .parking import Parking
 from .parts import Parts
 
 
-class Engine(CheckpointCalls, Compiling, nn.Module):
+class Engine(CheckpointCalls, Compiling, Parking, nn.Module):
     """A model whose training state is sharded over the ranks. ``initialize`` makes one.
 
     Attributes that it lacks are looked up on the model.
@@ -52,6 +56,7 @@ class Engine(CheckpointCalls, Compiling, nn.Module):
         self.skip_reason: str | None = None
         """Why the last step left the weights as they were, if it did."""
         self._live: Parts | None = parts
+        parts.weights.engine = self
         self._grad_norm: float | None = None
         self._step_applied = False
         self._steps_scheduler, self._keeps_gradients = True, False
@@ -62,6 +67,11 @@ class Engine(CheckpointCalls, Compiling, nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name == "module" or name.startswith("_"):
             return super().__getattr__(name)
+        if standing_in() and not hasattr(self.module, name):
+            raise AttributeError(
+                f"zeroshard is standing in for DeepSpeed, and its engine has no {name}; nor has "
+                f"{type(self.module).__name__}"
+            )
         value = getattr(self.module, name)
         # As one pass, so that a rank that is done serves those that are still decoding.
         return partial(self._parts.forward.call, value) if name == "generate" else value
@@ -221,15 +231,6 @@ class Engine(CheckpointCalls, Compiling, nn.Module):
         into.update({kwargs.get("prefix", "") + key: value for key, value in state.items()})
         return into
 
-    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
-        """DeepSpeed's name for the state dict in the compute dtype, on rank 0 only."""
-        named = dict(self.module.named_parameters(remove_duplicate=False))
-        keep = self.global_rank == 0
-        frozen = {n for n, p in named.items() if exclude_frozen_parameters and not p.requires_grad}
-        dtypes = {name: param.dtype for name, param in named.items()}
-        state = _state_dict.gather(self.module, self._parts.weights, keep, frozen, dtypes)
-        return state if keep else None
-
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> _IncompatibleKeys:
@@ -263,16 +264,22 @@ class Engine(CheckpointCalls, Compiling, nn.Module):
         return report
 
     def destroy(self) -> None:
-        """Frees the engine, and leaves a plain model with whole weights. All ranks must call it."""
-        self._destroy({})
+        """Frees the engine, and leaves a plain model with whole weights. All ranks must call it.
 
-    def _destroy(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        A DeepSpeed job's model at stage 3 stays sharded, as under ``zero.Init``.
+        """
+        self._destroy({}, stays_sharded=standing_in())
+
+    def _destroy(self, dtypes: Mapping[str, torch.dtype], stays_sharded: bool = False) -> None:
         """The weights stay in the compute dtype, unless ``dtypes`` has their name."""
         if self._live is None:
             return
         self.wait_for_checkpoint()
         self._live.backward.gradients.forget()
-        self._live.weights.give_back(dtypes)
+        holder = None
+        if stays_sharded and self._live.weights.sharded.handles:
+            holder = Construction(self.process_group, self._live.settings, None)
+        self._live.weights.give_back(dtypes, holder)
         detach(self.module)
         for handle in self._live.hooks:
             handle.remove()
@@ -286,6 +293,12 @@ class Engine(CheckpointCalls, Compiling, nn.Module):
             raise RuntimeError(
                 "this engine has no optimizer; pass one to initialize, or name one in the config"
             )
+
+
+def engines_of(model: nn.Module) -> list[Engine]:
+    """Those that have any of its parameters."""
+    owners = (Weights.owners.get(id(param)) for param in model.parameters())
+    return list({owner.engine: None for owner in owners if owner and owner.engine is not None})
 
 
 def _zero_grad_of(model: nn.Module, engine: Engine) -> MethodType:

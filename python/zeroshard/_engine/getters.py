@@ -38,6 +38,8 @@ class Getters:
     def world_size(self) -> int:
         return self._parts.world.size
 
+    dp_world_size = world_size
+
     @property
     def global_steps(self) -> int:
         """The accumulation windows that have ended, skipped ones included."""
@@ -92,6 +94,9 @@ class Getters:
 
     def zero_optimization_stage(self) -> int:
         return int(self._parts.settings["stage"])
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return bool(self._parts.settings["gather_16bit_weights_on_model_save"])

@@ -10,12 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
+from .._bridge import libraries
 from .._bridge.config import ConfigLike, read_config
 from .._bridge.log import logger
 from .._optim import optimizer as _optimizer
 from .._optim import schedule as _schedule
 from .._ranks.distributed import default_device, init_distributed
-from .engine import Engine
+from .engine import Engine, engines_of
 from .loader import Loader, StreamLoader
 from .parts import assemble
 
@@ -68,6 +69,9 @@ def initialize(
     init_distributed(distributed_port=distributed_port)
     group = process_group or dist.group.WORLD
     assert group is not None
+    if standing_in := libraries.standing_in():
+        libraries.check_versions()
+        libraries.check_accelerate(dist.get_world_size())
 
     params = model.parameters() if model_parameters is None else model_parameters
     own_optimizer = None
@@ -93,9 +97,13 @@ def initialize(
         else:
             loader = Loader(training_data, micro, collate_fn, drop_last, group.rank(), group.size())
 
+    # Libraries give a model a new engine to test it after training, and the other way round.
+    for earlier in engines_of(model) if standing_in else ():
+        earlier.destroy()
     parts = assemble(model, optimizer, checked, group, weights, default_device(group))
     if group.rank() == 0:
-        logger.info(parts.core.summary(own_optimizer, own_schedule))
+        note = "\n  zeroshard is standing in for DeepSpeed" if standing_in else ""
+        logger.info(parts.core.summary(own_optimizer, own_schedule) + note)
     return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler
 
 

@@ -114,6 +114,8 @@ def assemble(
         check = partial(check_layout, optimizer, settings, group.size(), device)
         updating = Updating(world, core, executor, weights, optimizer, check)
     weights.take_over(model, stored)
+    if settings["stage"] == 3:
+        weights.mark()
 
     fp8 = attach(fp8_layers, core, weights.index_of, settings["fp8"], device)
     if fp8 is not None:

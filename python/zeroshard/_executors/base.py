@@ -52,6 +52,9 @@ class Executor(ABC):
     def regions(self) -> list[tuple[Tensor, list[Bucket]]]:
         """The buffers that those buckets are in."""
 
+    def park(self, is_chosen: Callable[[str], bool] | None) -> None:  # noqa: B027
+        """Moves the state with the chosen names off the device, or with ``None`` brings it back."""
+
     def measure_early(self, fetch: Fetch) -> None:  # noqa: B027
         """A step is coming. What it will need from the device can go with ``fetch``."""
 

@@ -1,6 +1,7 @@
 """One rank's weights and training state on a torch device."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -61,6 +62,13 @@ class DeviceState:
             if name == "weight" and self.has(bucket, "master"):
                 shard.copy_(self._shards[bucket.index, "master"])
         return self._shards[bucket.index, name]
+
+    def move(self, is_chosen: Callable[[str], bool], device: torch.device) -> None:
+        for (index, name), old in list(self._shards.items()):
+            bucket = self._layout.buckets[index]
+            if is_chosen(name) and not (bucket.kept and name == "weight"):
+                shard = self._shards[index, name] = old.to(device)
+                self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
 
     def free(self, bucket: Bucket, name: str) -> None:
         if self._shards.pop((bucket.index, name), None) is not None:

@@ -26,6 +26,7 @@ from .wire import Pending, Wire
 
 # The gathers under way after an update. Each needs a buffer, unless it is in place.
 _PUBLISHED_AHEAD = 2
+_FOR_FORWARD = (Request.Gather, Request.Expose, Request.Release)
 
 
 class TorchExecutor(Executor):
@@ -49,6 +50,7 @@ class TorchExecutor(Executor):
         # The norms of some parameters' pieces of the sums as they are now.
         self._norms: tuple[list[int], Callable[[], Tensor]] | None = None
         self._own_norms: list[Callable[[], Tensor]] = []
+        self._is_parked = False
         for bucket in self.layout.buckets:
             if not bucket.frozen:
                 self._activate(bucket)
@@ -59,22 +61,35 @@ class TorchExecutor(Executor):
     def regions(self) -> list[tuple[Tensor, list[Bucket]]]:
         return self._state.regions
 
+    def park(self, is_chosen: Callable[[str], bool] | None) -> None:
+        if is_chosen is not None:
+            with PlainTensors():
+                self._finish_reduces()
+                self._state.move(is_chosen, torch.device("cpu"))
+        elif self._is_parked:
+            with PlainTensors():
+                self._state.move(lambda _: True, self._device)
+        self._is_parked = is_chosen is not None
+
     def submit(self, param: int, gradient: Tensor) -> None:
         self._reduces.gradients[param].append(gradient)
         self._world.run(self._core.gradient(param, None))
 
     def write(self, param: int, whole: Tensor) -> None:
+        self.park(None)
         if self._host is not None:
             super().write(param, whole)
         else:
             self._state.write(param, "master", self.layout.params[param].of_whole(whole))
 
     def piece(self, param: int, name: str) -> Tensor:
+        self.park(None)
         return self._state.piece(param, name) if self._host is None else super().piece(param, name)
 
     def measure_early(self, fetch: Fetch) -> None:
         if self._device.type == "cpu":
             return
+        self.park(None)
         params = self._core.with_gradients()
         with PlainTensors():
             self._reduces.finish()
@@ -86,6 +101,9 @@ class TorchExecutor(Executor):
 
     def carry_out(self, request: Request) -> Tensor | None:
         buckets, state, reduces = self.layout.buckets, self._state, self._reduces
+        # A gather can take its shard from the host.
+        if self._is_parked and not isinstance(request, _FOR_FORWARD):
+            self.park(None)
         match request:
             case Request.Expose() | Request.Release() | Request.ReadForeign():
                 return super().carry_out(request)

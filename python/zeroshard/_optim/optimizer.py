@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map
 
+from .wrapper_names import Hooks, Inner
+
 Group = dict[str, Any]
 
 
@@ -115,6 +117,7 @@ class EngineCalls(Protocol):
     """What an optimizer passes on to its engine."""
 
     skip_reason: str | None
+    optimizer: Optimizer | None
 
     @property
     def loss_scale(self) -> float: ...
@@ -131,6 +134,8 @@ class Attached:
     original: type[Optimizer]
     _engine: EngineCalls
     _opt_called: bool
+    optimizer = Inner()
+    parameter_offload = Hooks()
 
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
         """``engine.step()``, after which the gradients stay readable."""
@@ -176,12 +181,12 @@ class Attached:
     @property
     def state(self) -> dict[Tensor, Any]:
         self._engine._updating.state.open()
-        return vars(self)["state"]  # type: ignore[no-any-return]
+        return vars(self._engine.optimizer)["state"]  # type: ignore[no-any-return]
 
     @state.setter
     def state(self, state: dict[Tensor, Any]) -> None:
         self._engine._updating.state.open()
-        vars(self)["state"] = state
+        vars(self._engine.optimizer)["state"] = state
 
     def state_dict(self) -> dict[str, Any]:
         """Whole copies of the state. The other ranks must call it too, or go on to train."""

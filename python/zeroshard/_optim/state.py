@@ -69,6 +69,7 @@ class State(Copies[tuple[int, str]]):
             with no_override(), PlainTensors():
                 like = torch.empty((), dtype=dtype, device=param.device).expand(param.shape)
                 moments[name] = LiveTensor(Live(self, (index, name)), like)
+                moments[name].is_moment = True
         return moments[name]
 
     @abstractmethod

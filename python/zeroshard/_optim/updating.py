@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _core
+from .._bridge.libraries import standing_in
 from .._executors.base import Executor
 from .._params.live import LiveTensor
 from .._params.model import groups_of
@@ -140,10 +141,13 @@ class Updating:
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's own, with whole copies of the state."""
+        """The optimizer's own, with whole copies of the state.
+
+        For a DeepSpeed job it has the live state, since Lightning takes one only to drop it.
+        """
         packed = original_class(self._optimizer).state_dict(self._optimizer)
         packed["state"] = {
-            number: {k: _own_copy(v) for k, v in entry.items()}
+            number: {k: v if standing_in() else _own_copy(v) for k, v in entry.items()}
             if hasattr(entry, "items")
             else entry
             for number, entry in packed["state"].items()

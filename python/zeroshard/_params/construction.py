@@ -23,6 +23,7 @@ from .._bridge.layout import Bucket
 from .._bridge.tensors import DTYPE_NAMES, freed
 from .._executors.torch_executor import TorchExecutor
 from .._ranks.world import World
+from . import marks
 from .parameter import Handle, ShardedParameter, no_override, placeholder
 
 _CALL = "a use of a parameter from zero.Init, which every rank must make"
@@ -86,6 +87,7 @@ class NewHandle(Handle):
         value = value.detach()
         self.owner.use([self], gather=False)
         self.data = value
+        vars(self.parameter()).update(ds_numel=value.numel(), ds_shape=value.shape)
 
     def refuse(self, reason: str) -> NoReturn:
         raise RuntimeError(
@@ -112,6 +114,7 @@ class NewHandle(Handle):
         param = self.parameter()
         param.__class__ = nn.Parameter
         del param._zeroshard  # type: ignore[attr-defined]
+        marks.unmark(param)
 
 
 class Construction:
@@ -149,6 +152,7 @@ class Construction:
         if param.numel() > self._small:
             self._shard_idle([handle], [])
             self.whole[handle.number] = handle
+        marks.mark(param, self._world.size, stays_whole=handle.number not in self.whole)
         param._zeroshard = handle  # type: ignore[attr-defined]
         param.__class__ = NewParameter
 

@@ -212,10 +212,10 @@ class Gradients(Copies[int]):
         self._scale_copies(keys, factor)
         self._changed(keys)
 
-    def read(self, key: int) -> Tensor:
+    def read(self, key: int, dtype: torch.dtype | None = None) -> Tensor:
         like = self._params[key]
         flat = view(self._world.run(self._core.read_grad(key)), torch.float32)
-        return flat.view(like.shape).to(like.device, like.dtype, copy=True)
+        return flat.view(like.shape).to(like.device, dtype or like.dtype, copy=True)
 
     def _write(self, key: int, value: Tensor) -> None:
         self._changed([key])

@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._bridge.layout import Bucket, Place
 from .._bridge.tensors import PlainTensors, checksum, forbid
-from .parameter import Handle, Owner, no_override, placeholder, sharded_class
+from .parameter import Handle, Owner, held_on, no_override, placeholder, sharded_class
 
 
 class _Released(NamedTuple):
@@ -125,7 +125,7 @@ class EngineHandle(Handle):
         return self.fp8_bytes
 
     def assign(self, value: Tensor) -> None:
-        like = self.placeholder
+        like, value = self.placeholder, held_on(self.placeholder.device, value)
         if (value.shape, value.dtype, value.device) != (like.shape, like.dtype, like.device):
             self.refuse(f"it can't become {value.dtype} {list(value.shape)} on {value.device}")
         # Into a new copy, because the old `.data` may be the user's backup.

@@ -12,6 +12,7 @@ from .._bridge.layout import Bucket
 from .._bridge.tensors import export, fingerprint, forbid, with_own_storage
 from .._executors.base import Executor
 from .._ranks.world import World
+from .parameter import held_on
 
 
 @dataclass(eq=False)
@@ -98,12 +99,13 @@ class KeptParams:
     def _take_assigned(self, index: int) -> None:
         """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
         param, old, name = self._params[index], self.views[index], self._names[index]
-        if (param.shape, param.dtype, param.device) != (old.shape, old.dtype, old.device):
+        value = held_on(old.device, param.data)
+        if (value.shape, value.dtype, value.device) != (old.shape, old.dtype, old.device):
             raise RuntimeError(
                 f"the parameter {name} changed its shape, dtype or device after initialize; "
                 "change the model before initialize"
             )
-        storage, value = old.untyped_storage(), param.data.clone()
+        storage, value = old.untyped_storage(), value.clone()
         if hasattr(storage, "_swap_data_ptr_"):
             storage._swap_data_ptr_(storage.clone())
         else:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._bridge.libraries import standing_in
 from .copies import Copies, NeedsElements
 from .parameter import is_metadata, no_override
 
@@ -49,6 +50,7 @@ class LiveTensor(Tensor):
     live: Live
     # Whether PyTorch's own tensor would be part of a graph.
     has_graph = False
+    is_moment = False
 
     def __new__(cls, live: Live, like: Tensor) -> LiveTensor:
         tensor = Tensor._make_wrapper_subclass(
@@ -209,7 +211,18 @@ def _unscale(_: str, tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tens
     _scale("_foreach_mul_", tensors, inverse)
 
 
+def _to(_: str, tensor: LiveTensor, *targets: Any, **options: Any) -> Tensor:
+    """Lightning moves every moment to the CPU after a run, which would gather them all."""
+    is_move = [type(t) is torch.device and t.type for t in targets] == [
+        "cpu"
+    ] and options.keys() <= {"non_blocking"}
+    if not (is_move and getattr(tensor, "is_moment", False) and standing_in()):
+        raise NeedsElements
+    return tensor
+
+
 _ON_SHARDS: dict[str, Callable[..., Any]] = {
+    "to": _to,
     "detach": _detach,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     **dict.fromkeys(("norm", "linalg_vector_norm", "_foreach_norm"), _norm),

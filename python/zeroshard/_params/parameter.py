@@ -7,6 +7,7 @@ stays right however early the unit is released.
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +15,9 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from .._bridge.libraries import standing_in
 from .._bridge.tensors import forbid
 from .._cpu.embedding import embedding
 
@@ -91,6 +94,11 @@ def placeholder(name: str, shape: list[int], dtype: torch.dtype, device: torch.d
     return expanded
 
 
+def held_on(device: torch.device, value: Tensor) -> Tensor:
+    """Lightning moves a model to the CPU after a run, and may then still save or test it."""
+    return value.to(device) if standing_in() and value.is_cpu else value
+
+
 class ShardedParameter(nn.Parameter):
     _zeroshard: Handle
 
@@ -127,6 +135,13 @@ class ShardedParameter(nn.Parameter):
         """It is the one write that PyTorch doesn't pass to ``__torch_function__``."""
         self._zeroshard.refuse("set_ would replace its storage")
 
+    @torch.compiler.disable
+    def detach(self) -> Tensor:
+        """Libraries take ``state_dict()`` for its names, since DeepSpeed's costs nothing."""
+        if standing_in() and _is_for_state_dict():
+            return Deferred.of(self)
+        return torch.detach(self)
+
     def as_subclass(self, cls: Any) -> Any:
         return self.view_as(self).as_subclass(cls)
 
@@ -141,6 +156,49 @@ class ShardedParameter(nn.Parameter):
 
     def _plain(self) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+def _is_for_state_dict() -> bool:
+    """Whether ``Module.state_dict`` has called ``detach``, through the compiler's wrapper."""
+    return sys._getframe(3).f_code is nn.Module._save_to_state_dict.__code__
+
+
+class Deferred(Tensor):
+    """A sharded parameter's ``detach()``, which it turns into when its elements are first used."""
+
+    _param: ShardedParameter
+
+    @classmethod
+    def of(cls, param: ShardedParameter) -> Deferred:
+        like = placeholder(param._zeroshard.name, list(param.shape), param.dtype, param.device)
+        tensor = Tensor._make_subclass(cls, like)
+        tensor._param = param
+        return tensor
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_metadata(func):
+            with no_override():
+                return func(*args, **kwargs)
+        for tensor in tree_leaves((args, kwargs)):
+            if type(tensor) is Deferred:
+                value = torch.detach(tensor._param)
+                del tensor._param
+                tensor.__class__, tensor.data = Tensor, value  # type: ignore[assignment]
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.clone())  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.detach(self._param).clone().__reduce_ex__(protocol)
 
 
 @cache

@@ -79,6 +79,23 @@ def saving_by_reference() -> AbstractContextManager[object]:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
+@contextmanager
+def saving_parameters_themselves() -> Iterator[None]:
+    """Suspends our hooks, under which an ``autograd.Function`` gets back only a weight's values.
+
+    A library that gathers a weight for such a function does so again in its backward.
+    """
+    autograd: Any = torch._C._autograd
+    innermost = getattr(autograd, "_top_saved_tensors_default_hooks", lambda _: None)(True)
+    if are_ours := innermost is not None and innermost[0] is _pack:
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        if are_ours:
+            autograd._push_saved_tensors_default_hooks(_pack, _unpack)
+
+
 def _pack(tensor: Tensor) -> _Saved:
     weight: Any = tensor if issubclass(type(tensor), ShardedParameter) else tensor._base
     if issubclass(type(weight), ShardedParameter) and type(weight._zeroshard) is EngineHandle:

@@ -2,6 +2,8 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from .. import _core
 from .._bridge.log import logger
 from .._bridge.tensors import empty_bytes, memory
+from . import conversions
+from .conversions import Source
 
 _DTYPES = {
     "F64": torch.float64,
@@ -23,48 +27,89 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_UNKNOWN = torch.uint64  # stands for every other dtype
 
 
 class Stored:
     """Making one checks every name, shape and dtype, and leaves the model as it is."""
 
     def __init__(self, model: nn.Module, path: str | os.PathLike[str], warn: bool) -> None:
-        self._path = os.fspath(path)
-        unused = _core.stored_tensors(self._path)
-        # By a tensor's id: where it is stored, or its values if they had to be computed.
-        self._entries: dict[int, dict[str, Any]] = {}
+        self._path, named = os.fspath(path), _named_tensors(model)
+        sources = {name: _source(entry) for name, entry in _core.stored_tensors(self._path).items()}
+        outer, pretrained = conversions.pretrained_part(model)
+        if pretrained is not None:
+            names = [conversions.base_name(name, outer) for _, own in named for name in own]
+            sources = conversions.convert(pretrained, names, sources)
+        # By a tensor's id: how to read it, or its values if they had to be computed.
+        self._readers: dict[int, Callable[[], Tensor]] = {}
         self._computed: dict[int, Tensor] = {}
         # Hugging Face may store a model without its head, under shorter names.
-        prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        for tensor, names in _named_tensors(model):
+        prefix, unused = f"{getattr(pretrained or model, 'base_model_prefix', '')}.", set(sources)
+        for tensor, names in named:
+            names = names + [conversions.base_name(name, outer) for name in names]
             spellings = names + [name.removeprefix(prefix) for name in names]
             spellings += [prefix + name for name in names]
-            if found := [name for name in spellings if name in unused]:
-                self._entries[id(tensor)] = self._checked(found[0], unused[found[0]], tensor)
-                for name in {found[0], *names} & unused.keys():
-                    del unused[name]
-            elif tensor.is_meta:
-                self._computed[id(tensor)] = self._compute(model, names[0])
-        if not self._entries:
+            if found := next((name for name in spellings if name in sources), None):
+                self._readers[id(tensor)] = self._checked(found, sources[found], tensor)
+                unused -= {found, *names}
+        if not self._readers:
             raise ValueError(f"{self._path} has none of the model's tensors; use its own weights")
-        absent = [name for name, p in model.named_parameters() if id(p) not in self._entries]
-        if warn and absent:
-            logger.warning(f"{self._path} lacks {_some(absent)}; the model's own values stay")
+        new = self._new_parameters(model, outer, pretrained)
+        for tensor, names in named:
+            if tensor.is_meta and id(tensor) not in self._readers:
+                self._computed[id(tensor)] = self._compute(model, names[0])
+        if warn and new:
+            logger.warning(f"{self._path} lacks {_some(new)}; the model's own values stay")
         if warn and unused:
-            logger.warning(f"{self._path} has {_some(list(unused))}, which the model doesn't use")
+            logger.warning(f"{self._path} has {_some(sorted(unused))}, which the model doesn't use")
 
-    def _checked(self, name: str, entry: dict[str, Any], tensor: Tensor) -> dict[str, Any]:
-        if entry["shape"] != list(tensor.shape):
+    def _checked(self, name: str, source: Source, tensor: Tensor) -> Callable[[], Tensor]:
+        if source.like.shape != tensor.shape:
             raise ValueError(
-                f"{self._path} has {name} in shape {entry['shape']}, but the model in "
+                f"{self._path} has {name} in shape {list(source.like.shape)}, but the model in "
                 f"{list(tensor.shape)}; build the model that these weights belong to"
             )
-        dtype = _DTYPES.get(entry["dtype"])
-        if dtype is None or (tensor.is_floating_point() and not dtype.is_floating_point):
-            raise ValueError(
-                f"{self._path} has {name} as {entry['dtype']}; use weights that aren't quantized"
+        dtype = source.like.dtype
+        if dtype == _UNKNOWN or (tensor.is_floating_point() and not dtype.is_floating_point):
+            raise ValueError(f"{self._path} has {name} quantized; use weights that aren't")
+        return source.read
+
+    def _new_parameters(self, model: nn.Module, outer: str, pretrained: Any) -> list[str]:
+        """Refuses those that the files lack, unless they were evidently added to the stored model.
+
+        Adapters were. So was a module with values in a model on the meta device, and a whole child
+        of the model, such as a new head.
+        """
+        adapters, params = conversions.adapters(model), dict(model.named_parameters())
+
+        def child(name: str) -> str:
+            return name.removeprefix(outer).split(".")[0]
+
+        supplied = {name: param for name, param in params.items() if id(param) in self._readers}
+        children, are_meta = set(map(child, supplied)), all(p.is_meta for p in supplied.values())
+        output = getattr(pretrained and pretrained.get_output_embeddings(), "weight", None)
+        self._readers |= {
+            key: own.clone
+            for key, own in adapters.items()
+            if own is not None and key not in self._readers
+        }
+        absent = {name: param for name, param in params.items() if id(param) not in self._readers}
+        lacking = [
+            name
+            for name, param in absent.items()
+            if param.is_meta
+            or not (
+                id(param) in adapters
+                or are_meta
+                or (child(name) not in children and param is not output)
             )
-        return entry
+        ]
+        if lacking:
+            raise ValueError(
+                f"{self._path} lacks {_some(lacking)}; use the model's own weights. To add a new "
+                "module, build the model on the meta device and that module on the CPU"
+            )
+        return [name for name, param in absent.items() if id(param) not in adapters]
 
     def _compute(self, model: nn.Module, name: str) -> Tensor:
         """A buffer that is never saved, such as a rotary table, from the model's own code."""
@@ -86,11 +131,11 @@ class Stored:
 
     def fill(self, param: nn.Parameter, read: bool) -> None:
         """Gives ``param`` its values, or without ``read`` only memory for another rank's."""
-        if (entry := self._entries.get(id(param))) is None:
+        if (reader := self._readers.get(id(param))) is None:
             return
         # At least fp32, so that masters start from all the bits that are stored.
         dtype = torch.float32 if param.is_floating_point() else param.dtype
-        value = _read(entry) if read else torch.empty(param.shape, dtype=dtype, device="cpu")
+        value = reader() if read else torch.empty(param.shape, dtype=dtype, device="cpu")
         if not param.is_meta:
             param.data = value.to(dtype)
             return
@@ -104,8 +149,8 @@ class Stored:
         """Also fills integer parameters, which the engine treats as buffers."""
         values = dict(self._computed)
         for buffer in model.buffers():
-            if (entry := self._entries.get(id(buffer))) is not None:
-                values[id(buffer)] = _read(entry).to(buffer.dtype)
+            if (reader := self._readers.get(id(buffer))) is not None:
+                values[id(buffer)] = reader().to(buffer.dtype)
         places = [(m, *item) for m in model.modules() for item in m._buffers.items()]
         for module, name, old in places:
             module._buffers[name] = values.get(id(old), old)
@@ -156,6 +201,11 @@ def _initialised(model: nn.Module, path: str, leaf: str, start: int) -> Tensor:
     finally:
         for table, old in tables:
             table.update(old)
+
+
+def _source(entry: dict[str, Any]) -> Source:
+    like = torch.empty(entry["shape"], dtype=_DTYPES.get(entry["dtype"], _UNKNOWN), device="meta")
+    return Source(like, partial(_read, entry))
 
 
 def _read(entry: dict[str, Any]) -> Tensor:

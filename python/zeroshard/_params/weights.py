@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._bridge.fetch import Fetch
-from .._bridge.tensors import DTYPE_NAMES, export, freed, view
+from .._bridge.tensors import DTYPE_NAMES, checksum, export, freed, view
 from .._executors.base import Executor
 from .._ranks.world import World
-from .construction import new_handle
+from . import marks
+from .construction import Construction, new_handle
 from .kept import KeptParams
 from .model import buffers, move_buffers
 from .sharded import ShardedParams
@@ -25,6 +26,7 @@ class Weights:
 
     # By a parameter's id. An owner keeps its parameters alive, so an id here is never stale.
     owners: ClassVar[WeakValueDictionary[int, "Weights"]] = WeakValueDictionary()
+    engine: Any = None
 
     def __init__(
         self,
@@ -79,6 +81,10 @@ class Weights:
         move_buffers(model, self._device)
         for buffer in buffers(model).values():
             self._world.broadcast(buffer, 0)
+
+    def mark(self) -> None:
+        for index, param in enumerate(self.params):
+            marks.mark(param, self._world.size, stays_whole=index not in self.sharded.handles)
 
     def _publish(self, call: str, params: Iterable[int]) -> None:
         params = list(params)
@@ -139,9 +145,19 @@ class Weights:
         try:
             if handles:
                 self.sharded.use(handles)
+            before = None if source is None else self._checksums(indices)
             yield
-            if source is not None:
-                self._world.run(self._core.meet("GatheredParameters", None))
+            if source is not None and not self._world.run(self._core.end_gathered(indices)):
+                after = self._checksums(indices)
+                for handle in handles:
+                    handle.note_taken()
+                if any(a != b for a, b in zip(before or (), after, strict=True)):
+                    self.sharded.release_all()
+                    raise _core.RanksError(
+                        f"rank {self._world.rank} wrote inside GatheredParameters, but not every "
+                        "rank entered that block; enter it on all ranks, with the same parameters"
+                    )
+            elif source is not None:
                 if handles:
                     self.sharded.use(handles)
                 for index in indices:
@@ -154,8 +170,11 @@ class Weights:
             finally:
                 self._world.run(self._core.pin(gathers, False))
 
-    def give_back(self, dtypes: Mapping[str, torch.dtype]) -> None:
-        """Turns the parameters into plain ones again. Every rank must call it."""
+    def _checksums(self, indices: list[int]) -> list[Tensor]:
+        return [checksum(self.params[index].detach()) for index in indices]
+
+    def give_back(self, dtypes: Mapping[str, torch.dtype], to: Construction | None) -> None:
+        """Makes the parameters plain again, or as under ``zero.Init``. All ranks must call it."""
         self.sync_for("destroy")
         self.sharded.release_all()
         for bucket in self._layout.buckets:
@@ -168,4 +187,7 @@ class Weights:
                 if (handle := self.sharded.handles.pop(index, None)) is not None:
                     handle.restore()
                 param.data = value
-                del self.owners[id(param)]
+                del self.owners[id(param)], value
+                marks.unmark(param)
+                if to is not None:
+                    to.adopt(param, self.names[index])

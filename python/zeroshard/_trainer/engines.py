@@ -9,13 +9,10 @@ from torch.optim import Optimizer
 
 from .. import _core
 from .._bridge.log import logger
-from .._engine.engine import Engine
+from .._engine.engine import Engine, engines_of
 from .._engine.parts import assemble
 from .._optim import optimizer as _optimizer
 from .._ranks.distributed import init_distributed
-
-# The model's attribute that ends its engine. It is a function, which a deep copy leaves alone.
-_RELEASE = "_zeroshard_release"
 
 
 class TrainerEngine(Engine):
@@ -31,8 +28,8 @@ def start(
 ) -> TrainerEngine:
     if optimizer is not None:
         _optimizer.check_fresh(optimizer)
-    for module in model.modules():  # a PEFT model may wrap one that was trained before
-        vars(module).pop(_RELEASE, lambda _: None)(module)
+    for earlier in _own_engines(model):  # a PEFT model may wrap one that was trained before
+        earlier._destroy(earlier._dtypes)
     dtypes = {name: param.dtype for name, param in model.named_parameters(remove_duplicate=False)}
 
     init_distributed()
@@ -43,13 +40,8 @@ def start(
     engine = TrainerEngine(model, optimizer, None, None, group, parts)
     engine._dtypes, engine._steps_scheduler = dtypes, False
     engine.set_gradient_accumulation_boundary(True)
-
-    def release(module: nn.Module) -> None:
-        if module is model:
-            engine._destroy(dtypes)
-
     # Accelerate neither moves nor wraps what carries its mark.
-    vars(model).update({_RELEASE: release, "_is_accelerate_prepared": True})
+    vars(model)["_is_accelerate_prepared"] = True
     if group.rank() == 0:
         settings = config.settings()
         name = None if settings["optimizer"] or optimizer is None else type(optimizer).__name__
@@ -58,7 +50,11 @@ def start(
 
 
 def has_engine(model: nn.Module) -> bool:
-    return any(_RELEASE in vars(module) for module in model.modules())
+    return bool(_own_engines(model))
+
+
+def _own_engines(model: nn.Module) -> list[TrainerEngine]:
+    return [engine for engine in engines_of(model) if isinstance(engine, TrainerEngine)]
 
 
 def outline(optimizer: Optimizer | None) -> Any:

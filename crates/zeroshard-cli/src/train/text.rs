@@ -40,7 +40,7 @@ fn read_folder(folder: &Path, out: Option<&Path>, budget: &mut u64) -> Result<St
     let out = out.and_then(|path| path.canonicalize().ok());
     let is_output = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
-        (name == METRICS || name == MODEL || name.starts_with("global_step"))
+        ([METRICS, MODEL, "latest"].contains(&&*name) || name.starts_with("global_step"))
             && out.is_some()
             && entry.path().parent().and_then(|parent| parent.canonicalize().ok()) == out
     };

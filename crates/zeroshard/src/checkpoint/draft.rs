@@ -19,6 +19,9 @@ use super::shard::{ShardReader, ShardWriter};
 use super::{SaveOptions, list};
 use crate::error::{Error, Result};
 
+/// A file with the latest tag, for tools that were written for DeepSpeed. No load reads it.
+const LATEST: &str = "latest";
+
 /// A checkpoint whose files are being written.
 #[derive(Clone, Debug)]
 pub struct Draft {
@@ -61,6 +64,9 @@ impl Draft {
                 self.folder.display()
             )));
         }
+        if self.tag() == Path::new(LATEST) && self.path.is_file() {
+            disk::remove_file(&self.path)?;
+        }
         disk::create_folder(&self.path)?;
         let found = list(&self.folder)?;
         // Replacing the latest checkpoint must not send the next load back to an older one.
@@ -89,6 +95,13 @@ impl Draft {
         written.inspect_err(|_| self.discard())?;
         // If this fails, either manifest may be the one that lasts, so the files of both stay.
         disk::sync_folder(&self.path)?;
+        let pointer = self.folder.join(LATEST);
+        if latest
+            && !pointer.is_dir()
+            && let Err(error) = disk::write_file(pointer, self.tag().as_os_str().as_encoded_bytes())
+        {
+            tracing::warn!("{} is saved, but {error}", self.path.display());
+        }
         let tidied = folder::sweep(&self.path, |other| other != sequence).and_then(|()| {
             self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep, sequence))
         });

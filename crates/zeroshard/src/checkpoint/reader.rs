@@ -90,6 +90,20 @@ impl Checkpoint {
         self.files.tensors(0, Kind::Buffer)
     }
 
+    /// The tensors among the front end's values.
+    pub fn shared(&mut self) -> Result<Tensors<'static>> {
+        self.files.tensors(0, Kind::Shared)
+    }
+
+    /// The whole weight of the manifest's parameter number `param`, as it was saved.
+    pub fn weight(&mut self, param: usize) -> Result<Tensor<'static>> {
+        let (param, mut bytes) = (&self.manifest.params[param], Vec::new());
+        let all = 0..param.numel();
+        self.files.visit(param, Kind::Weight, all, |part| bytes.extend_from_slice(part.bytes()))?;
+        let dtype = super::tensor_type(param.dtype_of(Kind::Weight));
+        Ok(Tensor { dtype, shape: param.shape.clone(), bytes: bytes.into() })
+    }
+
     /// The files that it carries, by name.
     pub fn carried(&mut self) -> Result<BTreeMap<String, Cow<'static, [u8]>>> {
         let files = self.files.tensors(0, Kind::File)?;

@@ -18,6 +18,7 @@ mod reference;
 mod resolve;
 mod scheduler;
 pub mod settings;
+mod strangers;
 mod trainer;
 
 use std::fs::File;
@@ -68,7 +69,7 @@ impl Config {
     /// # Errors
     ///
     /// [`Error::Config`], with the file, line and key, if the file can't be read, is over 1 MiB,
-    /// is malformed, or asks for something unsupported.
+    /// is malformed or another kind of file, or asks for something unsupported.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Config> {
         let origin = Origin::File(path.as_ref().display().to_string());
         let mut bytes = Vec::new();
@@ -79,7 +80,14 @@ impl Config {
             Error::Config(origin.at(None, problem))
         })?;
         check_size(bytes.len(), &origin)?;
-        Config::new(hjson::parse(&text::decode(&bytes), &origin)?, &origin)
+        let config = Config::parse(&text::decode(&bytes), &origin)?;
+        match config.warnings.first() {
+            Some(first) if read::knows_none(&config.document) => Err(Error::Config(format!(
+                "{first}. This file has no key of a DeepSpeed config; check that it is the \
+                     right one"
+            ))),
+            _ => Ok(config),
+        }
     }
 
     /// A copy with the dotted `key` set to `value`, in place of any older spelling of that key.
@@ -153,6 +161,16 @@ impl Config {
             .map_err(|problem| self.entries.error(batch::TOTAL, problem))
     }
 
+    fn parse(text: &str, origin: &Origin) -> Result<Config> {
+        let stranger = |problem| Error::Config(origin.at(None, problem));
+        let document = hjson::parse(text, origin)
+            .map_err(|error| strangers::recognise_text(text).map_or(error, stranger))?;
+        match strangers::recognise(&Vec::from_iter(document.iter().map(|member| &*member.name))) {
+            Some(problem) => Err(stranger(problem)),
+            None => Config::new(document, origin),
+        }
+    }
+
     fn new(document: Section, origin: &Origin) -> Result<Config> {
         let (entries, warnings) = read::read(&document, origin)?;
         let settings = resolve::settings(&entries)?;
@@ -176,7 +194,7 @@ impl FromStr for Config {
         check_size(text.len(), &Origin::Inline)?;
         let text = text::unix_lines(text.into());
         let origin = if text.trim_end().contains('\n') { Origin::Text } else { Origin::Inline };
-        Config::new(hjson::parse(&text, &origin)?, &origin)
+        Config::parse(&text, &origin)
     }
 }
 

@@ -40,6 +40,11 @@ pub fn read(document: &Section, origin: &Origin) -> Result<(Entries, Vec<String>
     Ok((entries, warnings))
 }
 
+/// Whether no key at the top of `document` is one of a config's.
+pub fn knows_none(document: &Section) -> bool {
+    document.iter().all(|member| keys::find("", &member.name, &[]).is_none())
+}
+
 struct Reader {
     entries: Entries,
     problems: Vec<String>,

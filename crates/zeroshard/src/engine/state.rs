@@ -7,6 +7,7 @@ use zeroshard_kernels::Floats;
 use super::Engine;
 use super::writes::follow;
 use crate::error::{Error, Result};
+use crate::schedule::GATHERED;
 use crate::schedule::{Edit, Passes};
 use crate::store::{GRAD, MASTER, Region, WEIGHT};
 
@@ -19,6 +20,13 @@ impl Engine {
     /// Writes go between this and [`publish`](Self::publish), when no rank can be gathering.
     pub async fn meet(&self, call: &str, problem: Option<String>) -> Result<()> {
         self.together(call).succeed(problem.map(Error::Usage).map_or(Ok(()), Err)).await
+    }
+
+    /// Ends a block in which one rank may have written `params`. Returns whether every rank was in
+    /// that block; if not, it returns once the others wait in another call.
+    pub async fn end_gathered(&self, params: Vec<usize>) -> Result<bool> {
+        let all = self.together(GATHERED).share(&params).await?;
+        Ok(all.len() == self.world.size() && all.iter().all(|other| *other == params))
     }
 
     /// Makes the weights written to `params` what the model sees. Every rank must call it.

@@ -53,6 +53,9 @@ pub(super) struct Offer {
 
 /// The name of the call by which a rank that is out of batches takes part in the others' steps.
 pub(crate) const JOIN: &str = "join";
+/// The name of the one call of all ranks that some may make by themselves. It then ends, with only
+/// their payloads, once the other ranks wait in another.
+pub(crate) const GATHERED: &str = "the end of GatheredParameters";
 pub(crate) const QUERY: &str = "a read of gradients or of the optimizer's state";
 pub(crate) const STEP: &str = "step";
 
@@ -116,7 +119,9 @@ pub(super) fn agree(wants: &[Want], gone: &BTreeMap<usize, usize>) -> Result<Vec
         None if wants.iter().all(|want| meeting(want) == meeting(&wants[0])) => {
             Ok(ranks(&|_| true))
         }
-        None => Err(mismatch(wants)),
+        None => Some(ranks(&|want| want.call.name() == GATHERED))
+            .filter(|served| !served.is_empty())
+            .ok_or_else(|| mismatch(wants)),
     }
 }
 

@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use self::agreement::{Call, Offer, Want, agree};
-pub(crate) use self::agreement::{JOIN, QUERY, STEP};
+pub(crate) use self::agreement::{GATHERED, JOIN, QUERY, STEP};
 pub(crate) use self::ledger::{Reduction, Sender, Summand, Sums};
 pub(crate) use self::passes::{Passes, Phase, Policy};
 pub use self::queries::Edit;
@@ -308,7 +308,8 @@ impl Schedule {
             let params = offers.iter().flat_map(|(_, offer)| offer.params.iter().copied());
             self.engine(engine).ledger.mark_present(params);
         }
-        self.commands.extend((!payloads.is_empty()).then_some(Command::Met(payloads)));
+        let has_met = !payloads.is_empty() && served.contains(&self.rank);
+        self.commands.extend(has_met.then_some(Command::Met(payloads)));
     }
 
     /// Issues the script's collectives up to the entry that serves a call, or else runs it out. In

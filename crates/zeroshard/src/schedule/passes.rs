@@ -144,7 +144,8 @@ impl Passes {
             Event::EndForward { keep } => {
                 self.abandon();
                 self.enter(Phase::Idle, keep);
-                if self.policy.serves_gathers {
+                // Ranks that hold the whole model may call it unequally often, as in generation.
+                if self.policy.serves_gathers && !self.residency.has_pinned_all() {
                     self.want(Call::LeaveForward);
                 }
             }

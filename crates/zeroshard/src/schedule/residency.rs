@@ -63,6 +63,11 @@ impl Residency {
         self.pinned.extend(gathers);
     }
 
+    pub(super) fn has_pinned_all(&self) -> bool {
+        let all = self.bytes.len();
+        self.resident.len() == all && (0..all).all(|number| self.pinned.contains(&number))
+    }
+
     pub(super) fn unpin(&mut self, gathers: &[usize]) {
         for number in gathers {
             if let Some(at) = self.pinned.iter().position(|pinned| pinned == number) {

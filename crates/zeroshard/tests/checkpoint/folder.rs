@@ -52,13 +52,19 @@ fn keeping_the_newest_deletes_nothing_but_our_own_older_files() {
             train(&mut engine, 1);
             save(&mut engine, folder, SaveOptions::new().keep(2));
         }
-        let kept = ["global_step1", "global_step3", "global_step4", "global_step9", "link"];
+        let kept =
+            ["global_step1", "global_step3", "global_step4", "global_step9", "latest", "link"];
         assert_eq!(names(folder), kept);
         assert_eq!(names(&folder.join("global_step1")), ["notes.txt"]);
         assert_eq!(names(&folder.join("link")).len(), 2);
 
         save(&mut engine, folder, SaveOptions::new().tag("best").save_latest(false).keep(1));
         assert_eq!(newest(folder).unwrap(), "global_step4");
+        assert_eq!(fs::read_to_string(folder.join("latest")).unwrap(), "global_step4");
+        for tag in ["latest", "after"] {
+            save(&mut engine, folder, SaveOptions::new().tag(tag));
+            assert_eq!(newest(folder).unwrap(), tag);
+        }
     });
 }
 

@@ -34,6 +34,8 @@ impl Engine {
         };
         let order: Vec<_> =
             together.on_rank_0(|| Ok(sources.iter().filter_map(param).collect())).await?;
+        // The file refuses a weight that is too large for fp16, so it must see the value.
+        let sent = if dtype == Dtype::F16 { Dtype::F32 } else { dtype };
         let (mut sources, mut written) = (sources.into_iter(), Ok(()));
         // Writes the buffers up to the next parameter, and then that. A failure waits for the end.
         let mut write = |next: Option<(usize, Vec<u8>)>| {
@@ -45,12 +47,12 @@ impl Engine {
             written = buffers.try_for_each(|buffer| file.write_buffer(buffer)).and_then(|()| {
                 let Some((param, bytes)) = next else { return Ok(()) };
                 let aligned: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
-                let values = Floats::new(dtype, &bytemuck::cast_slice(&aligned)[..bytes.len()]);
+                let values = Floats::new(sent, &bytemuck::cast_slice(&aligned)[..bytes.len()]);
                 file.write(&self.layout.params[param].name, values)
             });
         };
         let keep = self.world.rank() == 0;
-        self.read_masters(CALL, (&order, dtype), keep, |param, bytes| write(Some((param, bytes))))
+        self.read_masters(CALL, (&order, sent), keep, |param, bytes| write(Some((param, bytes))))
             .await?;
         write(None);
         together
