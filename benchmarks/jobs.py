@@ -44,7 +44,13 @@ class Workload:
 class Job:
     """Starts the ranks, and measures their memory while they build the model and warm up."""
 
-    def __init__(self, contender: str, workload: Workload) -> None:
+    def __init__(
+        self,
+        contender: str,
+        workload: Workload,
+        script: Path = Path(__file__),
+        prefix: Sequence[str] = (),
+    ) -> None:
         env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
         # DeepSpeed's own launcher sets this, and it then reduces over shared memory.
         env |= {"LOCAL_SIZE": str(workload.ranks), "CUDA_VISIBLE_DEVICES": ""}
@@ -52,7 +58,7 @@ class Job:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ranks") as listener:
             self._launcher = subprocess.Popen(
-                [*launch, sys.executable, __file__, listener.address],
+                [*prefix, *launch, sys.executable, script, listener.address],
                 env=env | (TUNED if workload.tuned else {}),
                 stdout=self._log,
                 stderr=subprocess.STDOUT,

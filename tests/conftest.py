@@ -6,7 +6,7 @@ import ranks
 ON_GPU = ranks.TARGET != "cpu"
 if ranks.TARGET != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
 def pytest_sessionstart():

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 from library_jobs import common
-from ranks import on_ranks
+from ranks import TARGET, on_ranks
 from safetensors.torch import load_file
 from twins import assert_follows, rank
 
@@ -39,6 +39,8 @@ def settings(transport, stage, **zero):
 def find(job):
     library, name = job.split(".")
     pytest.importorskip(library)
+    if (library, TARGET) == ("trl", "simulated"):
+        pytest.skip("TRL has Triton kernels, which the simulated GPU lacks")
     return getattr(importlib.import_module(f"library_jobs.with_{library}"), name)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from importlib import metadata
 
 # The oldest versions that the tests have passed with, by the name that is imported.
@@ -20,9 +21,9 @@ def standing_in() -> bool:
     return hasattr(sys.modules.get("deepspeed"), "__zeroshard__")
 
 
-def check_versions() -> None:
+def check_versions(names: Iterable[str] = OLDEST) -> None:
     """Of those that have been imported."""
-    for name in sorted(OLDEST.keys() & sys.modules.keys()):
+    for name in sorted(sys.modules.keys() & names):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -10,7 +10,7 @@ _is_configured = False
 
 
 def checkpoint(function: Callable[..., T], *args: Any) -> T:
-    return _torch.checkpoint(function, *args, use_reentrant=False)  # type: ignore[no-any-return]
+    return _torch.checkpoint(function, *args, use_reentrant=False)
 
 
 def configure(mpu_: Any, *args: Any, **options: Any) -> None:

@@ -81,7 +81,7 @@ def convert(model: Any, names: Collection[str], sources: dict[str, Source]) -> d
 def adapters(model: nn.Module) -> dict[int, Tensor | None]:
     """By id, the parameters that peft has added, with first values for LoRA's that have none."""
     found: dict[int, Tensor | None] = {}
-    configs = next((m.peft_config for m in model.modules() if "peft_config" in vars(m)), {})
+    configs: Any = next((m.peft_config for m in model.modules() if "peft_config" in vars(m)), {})
     for layer in model.modules():
         parts = [getattr(layer, name) for name in _adapter_names(layer)]
         tables = [module._parameters for part in parts for module in part.modules()]

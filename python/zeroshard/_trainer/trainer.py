@@ -7,6 +7,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from .._bridge.config import ConfigLike, read_config
+from .._bridge.libraries import check_versions
 from .._bridge.tensors import DTYPES
 from .._optim import optimizer as _optimizer
 from .._optim import schedule as _schedule
@@ -27,6 +28,7 @@ class Trainer(Saving):
     """
 
     def __init__(self, *args: Any, zeroshard_config: ConfigLike, **kwargs: Any) -> None:
+        check_versions(["accelerate", "transformers"])
         self.engine = None
         self._given_config = read_config(zeroshard_config)
         super().__init__(*args, **kwargs)
