@@ -13,7 +13,7 @@ from .common import ACCUMULATION, BATCH, CLIP, DECAY, EPS, LR, STEPS
 
 @contextlib.contextmanager
 def placed(package, ds, **config):
-    """The arguments of a Fabric or a Trainer. The strategies refuse CPUs, so this overrules them."""
+    """Arguments for Fabric or Trainer. On CPUs it overrules the strategy, which refuses them."""
     common.start_accelerate(None)
     on_gpu = torch.cuda.is_available()
     if ds is None:
