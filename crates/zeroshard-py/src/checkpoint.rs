@@ -12,7 +12,7 @@ use zeroshard::frontend::Dtype;
 
 use crate::Plain;
 use crate::engine::Engine;
-use crate::memory::Bytes;
+use crate::memory::{Bytes, HostTensor};
 use crate::task::Reply;
 
 /// A dtype by its name in safetensors, a shape, and the bytes.
@@ -116,6 +116,26 @@ struct Load {
     optimizer: bool,
     schedule: bool,
     module_only: bool,
+    imported: Option<Imported>,
+}
+
+/// A [`checkpoint::Imported`] as a dict.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Imported {
+    path: PathBuf,
+    manifest: Plain<checkpoint::Manifest>,
+    buffers: Tensors,
+    runs: BTreeMap<String, Vec<HostTensor>>,
+}
+
+impl From<Imported> for checkpoint::Imported {
+    fn from(Imported { path, manifest, buffers, runs }: Imported) -> Self {
+        let boxed = |run| Box::new(run) as checkpoint::Run;
+        let runs =
+            runs.into_iter().map(|(name, runs)| (name, runs.into_iter().map(boxed).collect()));
+        Self { path, manifest: manifest.0, buffers: tensors_in(buffers), runs: runs.collect() }
+    }
 }
 
 /// One engine's checkpoint calls.
@@ -167,7 +187,13 @@ impl Checkpoints {
             tensors_in(buffers).into_iter().map(|(name, like)| (name, (like.dtype, like.shape)));
         let expected = Expected { buffers: buffers.collect(), optimizer };
         self.0.get().call(py, async move |mut state| {
-            let loaded = state.engine.load_checkpoint(&folder, &options, &expected).await?;
+            let engine = &mut state.engine;
+            let loaded = match load.imported {
+                Some(other) => {
+                    Some(engine.import_checkpoint(other.into(), &options, &expected).await?)
+                }
+                None => engine.load_checkpoint(&folder, &options, &expected).await?,
+            };
             Ok(loaded.map(|loaded| {
                 (loaded.path, Contents::of(loaded.extras), state.engine.schedule_steps())
             }))

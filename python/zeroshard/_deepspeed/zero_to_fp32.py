@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _core
+from .._checkpoint import deepspeed, deepspeed_files
 from .._checkpoint.codec import decode, unpack
 from .._checkpoint.plain import write_state_dict
 
@@ -24,6 +25,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
     lazy_mode: bool = False,
 ) -> dict[str, Tensor]:
     """The weights in fp32 and the buffers. Tied weights are one tensor, and none is lazy."""
+    if (path := deepspeed_files.find(Path(checkpoint_dir), tag)) is not None:
+        return deepspeed.Checkpoint(path).state_dict(exclude_frozen_parameters)
     saved = _core.Saved(checkpoint_dir, tag)
     manifest = saved.manifest()
     tensors = {name: unpack(packed) for name, packed in saved.buffers().items()}

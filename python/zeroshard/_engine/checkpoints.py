@@ -15,7 +15,7 @@ from .. import _core
 from .._bridge.libraries import standing_in
 from .._bridge.log import logger
 from .._bridge.tensors import DTYPE_NAMES
-from .._checkpoint import foreign, plain, randomness
+from .._checkpoint import deepspeed, deepspeed_files, foreign, plain, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
 from .._optim import optimizer as _optimizer
 from .._optim.foreign import shared_state
@@ -25,6 +25,8 @@ from .getters import Getters
 from .loader import Loader, StreamLoader
 
 T = TypeVar("T")
+# Those of a group that mean the same to DeepSpeed's optimizers and ours.
+_SETTINGS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")
 Folder = str | os.PathLike[str]
 
 
@@ -96,15 +98,26 @@ class CheckpointCalls(Getters):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Loads a checkpoint of any world size, stage or precision. Every rank must call it.
+        """Loads a checkpoint of any world size, stage or precision, or one of DeepSpeed's.
 
-        Returns its path and its ``client_state``. With no tag it takes the newest complete one,
-        and returns ``(None, None)`` if there is none.
+        Every rank must call it. Returns its path and its ``client_state``. With no tag it takes
+        the newest complete one, and returns ``(None, None)`` if there is none.
         """
         parts = self._parts
-        buffers = self._prepare("load_checkpoint", lambda: self._pack_buffers(with_bytes=False))
+        name = None if tag is None else str(tag)
+        with_optimizer = load_optimizer_states and not load_module_only and bool(self.optimizer)
+
+        def collect() -> tuple[dict[str, Packed], Any, dict[str, Any] | None]:
+            buffers = self._pack_buffers(with_bytes=False)
+            if (path := deepspeed_files.find(Path(load_dir), name)) is None:
+                return buffers, None, None
+            other = deepspeed.Checkpoint(path, parts.world.rank, parts.world.size)
+            return buffers, other.for_engine(with_optimizer), self._values_of(other)
+
+        buffers, imported, values = self._prepare("load_checkpoint", collect)
         options = {
-            "tag": None if tag is None else str(tag),
+            "imported": imported,
+            "tag": name,
             "strict": bool(load_module_strict),
             "optimizer": bool(load_optimizer_states),
             "schedule": bool(load_lr_scheduler_states),
@@ -125,7 +138,7 @@ class CheckpointCalls(Getters):
         if parts.fp8 is not None:
             parts.fp8.forget()
         parts.weights.changed(list(range(len(parts.weights.params))))
-        values = decode(contents["values"], contents["shared"])
+        values = values or decode(contents["values"], contents["shared"])
         rest = {key: unpack(packed) for key, packed in contents["buffers"].items()}
         own = _state_dict.entries(self.module, parts.weights)
         rest |= {key: value for key, value in values.get("extra_state", {}).items() if key in own}
@@ -208,7 +221,7 @@ class CheckpointCalls(Getters):
         parts.sync()
         try:
             result = collect()
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             problem = str(error)
         parts.world.run(parts.core.meet(call, problem))
         self.wait_for_checkpoint()
@@ -252,12 +265,29 @@ class CheckpointCalls(Getters):
             if shared := shared_state(self.optimizer):
                 values["shared_state"] = shared
         if hasattr(self.lr_scheduler, "state_dict"):
-            # A function is part of the script, not of the state.
-            state = {k: v for k, v in self.lr_scheduler.state_dict().items() if not callable(v)}
+            state = _kept(self.lr_scheduler.state_dict())
             values["scheduler"] = [type(self.lr_scheduler).__name__, state]
         if self.training_dataloader is not None:
             values["loader"] = self.training_dataloader.state_dict()
         return values
+
+    def _values_of(self, other: deepspeed.Checkpoint) -> dict[str, Any]:
+        """What ``_training_values`` would have saved in its place."""
+        values: dict[str, Any] = {
+            "client_state": other.client_state(),
+            "extra_state": other.extra_state,
+        }
+        groups = []
+        for names in self._members():
+            saved = (other.params[name].group for name in names if name in other.params)
+            group = next(filter(None, saved), {})
+            groups.append({key: group[key] for key in _SETTINGS if key in group})
+        state, own = other.scheduler(), self.lr_scheduler
+        position = "last_batch_iteration" if isinstance(own, Schedule) else "last_epoch"
+        if state and position in state and hasattr(own, "load_state_dict"):
+            values["scheduler"] = [type(own).__name__, _kept(state)]
+        steps = other.steps * self.gradient_accumulation_steps()
+        return values | {"groups": groups, "micro_steps": steps}
 
     def _members(self) -> list[list[str]]:
         """The names of each group's parameters."""
@@ -302,6 +332,11 @@ class CheckpointCalls(Getters):
             scheduler.step(steps - 1)
         elif scheduler is not None:
             logger.warning(f"the checkpoint has no state for {type(scheduler).__name__}")
+
+
+def _kept(state: dict[str, Any]) -> dict[str, Any]:
+    """Of a scheduler's. A function is part of the script, not of the state."""
+    return {key: value for key, value in state.items() if not callable(value)}
 
 
 def _hugging_face_files(model: nn.Module) -> dict[str, bytes]:

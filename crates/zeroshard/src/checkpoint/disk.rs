@@ -40,6 +40,18 @@ pub fn damaged(path: &Path, how: impl std::fmt::Display) -> Error {
     ))
 }
 
+/// Refuses a URL, which would become a local folder such as `s3:`. Python's paths drop one slash.
+pub fn check_local(folder: &Path) -> Result<()> {
+    let text = folder.to_string_lossy();
+    let scheme = text.split_once(":/").map_or("", |(scheme, _)| scheme);
+    if scheme.len() < 2 || !scheme.chars().all(|c| c.is_ascii_alphanumeric()) {
+        return Ok(());
+    }
+    Err(Error::Usage(format!(
+        "{text} is a URL, but checkpoints need a folder; mount it, or use a folder and copy that"
+    )))
+}
+
 /// The length of a file. Anything else is refused, because reading a pipe or a device may not end.
 pub fn file_len(path: &Path) -> Result<u64> {
     let metadata = fs::metadata(path).map_err(|error| unreadable(path, error))?;

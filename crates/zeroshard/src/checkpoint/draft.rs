@@ -48,6 +48,7 @@ impl Draft {
             ));
         }
         // The working directory may change while the save is in the background.
+        disk::check_local(folder)?;
         let folder = std::path::absolute(folder).map_err(|error| {
             Error::Usage(format!("can't save into {folder:?}: {error}; name a folder"))
         })?;

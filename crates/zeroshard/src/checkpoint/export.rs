@@ -126,6 +126,7 @@ impl ModelFile {
         entries.sort_by_key(|(entry, _)| entry.order());
         let (entries, sources): (Vec<_>, _) = entries.into_iter().unzip();
         let header = header(&entries)?;
+        disk::check_local(folder)?;
         disk::create_folder(folder)?;
         let mut file = NewFile::create(folder.join(WEIGHTS))?;
         file.write(&header)?;

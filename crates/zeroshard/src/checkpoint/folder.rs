@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, PARTIAL};
+use super::imported::refuse_strangers;
 use super::manifest::{MANIFEST, MOST_COUNT, Manifest};
 use crate::error::{Error, Result};
 
@@ -99,6 +100,7 @@ pub(super) fn next_sequence(found: &[Found]) -> u64 {
 /// The checkpoint `tag` in `folder`. With no tag it is `folder` itself if that is a checkpoint, and
 /// otherwise the newest complete one in it, if there is any.
 pub fn find(folder: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
+    disk::check_local(folder)?;
     let is_checkpoint = |path: &Path| path.join(MANIFEST).symlink_metadata().is_ok();
     let Some(tag) = tag else {
         if is_checkpoint(folder) {
@@ -110,12 +112,16 @@ pub fn find(folder: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
         for unfinished in found.iter().filter(|f| f.manifest.is_none() && f.sequence() > after) {
             tracing::warn!("{} is an unfinished save, and is ignored", unfinished.path.display());
         }
+        if newest.is_none() {
+            refuse_strangers(folder)?;
+        }
         return Ok(newest.map(|found| found.path.clone()));
     };
     let path = tagged(folder, tag)?;
     if is_checkpoint(&path) {
         return Ok(Some(path));
     }
+    refuse_strangers(&path)?;
     let remedy = match newest(&list(folder)?) {
         Some(newest) => format!("the newest complete one is {}", newest.path.display()),
         None => "check the folder and the tag".into(),

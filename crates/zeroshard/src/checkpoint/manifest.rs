@@ -191,15 +191,16 @@ impl Manifest {
         manifest.flaw().map_or(Ok(manifest), |flaw| Err(malformed(flaw)))
     }
 
+    pub(super) fn has_possible_counts(&self) -> bool {
+        [self.sequence, self.steps, self.schedule_steps].iter().all(|&count| count <= MOST_COUNT)
+            && self.skipped_steps <= self.steps
+            && self.scaler.scale.is_finite()
+            && self.scaler.scale > 0.0
+    }
+
     /// What makes the manifest one that no save writes.
     fn flaw(&self) -> Option<String> {
-        let counts = [self.sequence, self.steps, self.schedule_steps];
-        if self.version == 0
-            || self.files.is_empty()
-            || counts.iter().any(|&count| count > MOST_COUNT)
-            || self.skipped_steps > self.steps
-            || !(self.scaler.scale.is_finite() && self.scaler.scale > 0.0)
-        {
+        if self.version == 0 || self.files.is_empty() || !self.has_possible_counts() {
             return Some("its version, counts or loss scale are impossible".into());
         }
         let mut names = HashSet::new();

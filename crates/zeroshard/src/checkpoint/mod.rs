@@ -12,6 +12,7 @@ mod extras;
 #[cfg(test)]
 pub(crate) mod faults;
 mod folder;
+mod imported;
 mod manifest;
 mod options;
 pub mod pretrained;
@@ -27,6 +28,7 @@ pub(crate) use self::export::{ModelFile, Source};
 pub use self::extras::{Expected, Extras, Key, Loaded, ParamState, Tensor, Tensors};
 pub(crate) use self::extras::{cast, tensor_type};
 pub use self::folder::{Found, find, list};
+pub use self::imported::{Imported, Run};
 pub(crate) use self::manifest::{Cut, VERSION};
 pub use self::manifest::{Manifest, SavedOptimizer, SavedParam};
 pub use self::options::{LoadOptions, SaveOptions};

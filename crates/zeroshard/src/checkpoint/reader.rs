@@ -10,6 +10,7 @@ use zeroshard_kernels::{Dtype, Floats};
 use super::disk::{self, damaged};
 use super::extras::bytes_in;
 use super::folder::shard_name;
+use super::imported::{self, Imported, Run};
 use super::manifest::{MANIFEST, Seal};
 use super::shard::{ShardReader, check_len};
 use super::{Cut, Kind, Manifest, Progress, SavedParam, Tensor, Tensors, tensor_type};
@@ -31,6 +32,8 @@ pub(crate) struct Files {
     sequence: u64,
     seals: Vec<Seal>,
     open: HashMap<usize, ShardReader>,
+    /// What stands for the files of another program's checkpoint.
+    imported: Option<HashMap<String, Vec<Run>>>,
 }
 
 impl Checkpoint {
@@ -52,7 +55,19 @@ impl Checkpoint {
     pub(crate) fn at(path: PathBuf) -> Result<Self> {
         let manifest = Manifest::read(&path)?;
         let (sequence, seals) = (manifest.sequence, manifest.files.clone());
-        Ok(Self { manifest, files: Files { path, sequence, seals, open: HashMap::new() } })
+        let files = Files { path, sequence, seals, open: HashMap::new(), imported: None };
+        Ok(Self { manifest, files })
+    }
+
+    /// It, and its buffers.
+    pub(crate) fn imported(imported: Imported) -> Result<(Self, Tensors<'static>)> {
+        let Imported { path, manifest, buffers, runs } = imported;
+        if !manifest.has_possible_counts() {
+            return Err(damaged(&path, "has impossible counts or an impossible loss scale"));
+        }
+        let (seals, open) = Default::default();
+        let files = Files { path, sequence: 0, seals, open, imported: Some(runs) };
+        Ok((Self { manifest, files }, buffers))
     }
 
     /// Its folder.
@@ -170,6 +185,13 @@ impl Files {
         mut take: impl FnMut(Floats<'_>),
     ) -> Result<()> {
         let dtype = param.dtype_of(kind);
+        if let Some(runs) = &self.imported {
+            let (name, bytes) =
+                (kind.name(&param.name), range.start * dtype.size()..range.end * dtype.size());
+            return imported::visit((&self.path, runs), &name, bytes, |part| {
+                take(Floats::new(dtype, part))
+            });
+        }
         for (cut, part) in param.overlaps(range) {
             let (file, start) = self.locate(param, kind, cut)?;
             let bytes = start + part.start * dtype.size()..start + part.end * dtype.size();
@@ -208,6 +230,9 @@ impl Files {
 
     /// All tensors of one `kind` in `rank`'s file.
     pub fn tensors(&mut self, rank: usize, kind: Kind<'_>) -> Result<Tensors<'static>> {
+        if self.imported.is_some() {
+            return Ok(Tensors::new());
+        }
         let (names, prefix) = (self.get(rank)?.tensors.offset_keys(), kind.name(""));
         let names = names.iter().filter_map(|full| Some((full.strip_prefix(&prefix)?, full)));
         names.map(|(name, full)| Ok((name.to_owned(), self.tensor(rank, full)?))).collect()

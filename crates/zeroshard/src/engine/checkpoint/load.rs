@@ -7,8 +7,8 @@ use std::path::Path;
 
 use super::fit::Fit;
 use crate::checkpoint::{
-    Checkpoint, Expected, Extras, Files, Kind, LoadOptions, Loaded, Manifest, Meter, ParamState,
-    SavedParam, find,
+    Checkpoint, Expected, Extras, Files, Imported, Kind, LoadOptions, Loaded, Manifest, Meter,
+    ParamState, SavedParam, Tensors, find,
 };
 use crate::config::LossScale;
 use crate::engine::Engine;
@@ -53,8 +53,34 @@ impl Engine {
             checkpoint.check_lens(self.world.rank(), self.world.size())?;
             Ok((checkpoint.buffers()?, checkpoint.carried()?, checkpoint))
         });
-        let (buffers, carried, Checkpoint { manifest, mut files }) =
-            self.together(LOAD).succeed(opened).await?;
+        let (buffers, carried, checkpoint) = self.together(LOAD).succeed(opened).await?;
+        let mut loaded = self.load_opened(checkpoint, &buffers, options, expected).await?;
+        loaded.extras.files = carried;
+        Ok(Some(loaded))
+    }
+
+    /// The same for another program's checkpoint, which every rank's front end has opened.
+    pub async fn import_checkpoint(
+        &mut self,
+        imported: Imported,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Result<Loaded> {
+        self.check_same_options(LOAD, options.describe()).await?;
+        let (checkpoint, buffers) =
+            self.together(LOAD).succeed(Checkpoint::imported(imported)).await?;
+        self.load_opened(checkpoint, &buffers, options, expected).await
+    }
+
+    async fn load_opened(
+        &mut self,
+        checkpoint: Checkpoint,
+        buffers: &Tensors<'static>,
+        options: &LoadOptions,
+        expected: &Expected,
+    ) -> Result<Loaded> {
+        let path = checkpoint.path().to_owned();
+        let Checkpoint { manifest, mut files } = checkpoint;
         if self
             .together(LOAD)
             .share(&manifest.files)
@@ -70,7 +96,7 @@ impl Engine {
         }
         let fit = self
             .together(LOAD)
-            .succeed(self.fit(&path, &manifest, &buffers, options, expected))
+            .succeed(self.fit(&path, &manifest, buffers, options, expected))
             .await?;
 
         let fills = self.fills(&fit, options, expected);
@@ -98,8 +124,8 @@ impl Engine {
 
         let Fit { buffers, missing, unexpected, .. } = fit;
         let Manifest { keys, values, files: seals, .. } = manifest;
-        let extras = Extras { keys, buffers, values, files: carried, ..extras };
-        Ok(Some(Loaded { path, ranks: seals.len(), extras, missing, unexpected }))
+        let extras = Extras { keys, buffers, values, ..extras };
+        Ok(Loaded { path, ranks: seals.len(), extras, missing, unexpected })
     }
 
     fn fills<'a>(
