@@ -23,7 +23,11 @@ engine = zeroshard.initialize(model=model, config=config)[0]
 rank = engine.global_rank
 (folder / f"pid{rank}").write_text(str(os.getpid()))
 
-for step in range(10_000 if mishap == "cut" else 4):
+restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+if mishap == "restart":
+    engine.load_checkpoint(folder / "saves")
+
+for step in range(engine.global_steps, 10_000 if mishap == "cut" else 4):
     loss = engine(torch.ones(2, 64, device=engine.device)).square().mean()
     if step == 2 and rank == 1:
         (folder / "under-way").touch()
@@ -33,7 +37,11 @@ for step in range(10_000 if mishap == "cut" else 4):
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep({"stall": 100, "slow": 2}.get(mishap, 0))
     engine.backward(loss)
+    if mishap == "restart" and (step, rank, restarts) in [(1, 1, 0), (3, 0, 1)]:
+        os.kill(os.getpid(), signal.SIGKILL)
     engine.step()
+    if mishap in ("restart", "saving"):
+        engine.save_checkpoint(folder / "saves")
     time.sleep(0.01 if mishap == "cut" else 0)
 
 if mishap == "full-disk":

@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import partial
 
 import models
 import numpy
@@ -301,3 +302,29 @@ def test_transformers_opens_a_saved_model(transport):
             opened = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
             want = {k: v.to(dtype or torch.bfloat16) for k, v in engine.state_dict().items()}
             assert_same_bits(opened.state_dict(), want)
+
+
+@on_ranks(2)
+def test_a_run_resumes_with_wrappers_added_and_buffers_that_had_no_shape(transport):
+    from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def make(wraps):
+        model = mlp()
+        model[1] = FakeQuantize(MovingAveragePerChannelMinMaxObserver, ch_axis=1)
+        if wraps:
+            model[0], model[2] = (
+                checkpoint_wrapper(model[0]),
+                torch.compile(model[2], backend="eager"),
+            )
+        return model
+
+    plain, wrapped = (pair(partial(make, w), config(transport), adamw)[0] for w in (False, True))
+    step(plain, mlp_loss, [0, 0])
+    with shared_folder() as folder:
+        plain.save_checkpoint(folder)
+        wrapped.load_checkpoint(folder)
+    for engine in (plain, wrapped):
+        step(engine, mlp_loss, [1, 1])
+    state = {key.replace("_orig_mod.", ""): value for key, value in wrapped.state_dict().items()}
+    assert_same_bits(state, plain.state_dict())

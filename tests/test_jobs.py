@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from conftest import ON_GPU
 from ranks import DEADLINE, LAUNCH
+from twins import assert_same_bits
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="these jobs use more ranks than there may be GPUs")
 
@@ -64,6 +65,26 @@ def test_the_others_name_a_rank_that_fails_and_exit(transport, mishap, tmp_path)
         == (mishap == "raise")
     )
     assert [is_running(tmp_path / f"pid{rank}") for rank in range(3)] == [False] * 3
+
+
+@pytest.mark.parametrize("launcher, transport", [("ours", "shm"), ("torchrun", "torch")])
+def test_a_job_that_loses_ranks_starts_again_and_ends_alike(launcher, transport, tmp_path):
+    from zeroshard.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
+
+    start = [*TORCHRUN, "--nproc-per-node", 2, "--standalone", "--local-addr", "127.0.0.1"]
+    start = [*start, "--max-restarts", 2]
+    if launcher == "ours":
+        start = [*LAUNCH, 2, "--max-restarts", 2, "--", sys.executable]
+    result = run(*start, JOB, transport, "restart", tmp_path)
+    assert result.returncode == 0 and result.stdout.count("stage 3 on 2") == 3, result.stdout
+    (tmp_path / "calm").mkdir()
+    launch(2, transport, "saving", tmp_path / "calm")
+    assert_same_bits(read(tmp_path / "saves"), read(tmp_path / "calm/saves"))
+
+
+def test_slurms_tasks_do_not_each_train_alone(tmp_path):
+    result = run("env", "SLURM_STEP_NUM_TASKS=2", sys.executable, JOB, "auto", "none", tmp_path)
+    assert result.returncode != 0 and "Slurm started 2 tasks" in result.stdout
 
 
 def test_a_rank_that_stalls_is_named_with_the_call_it_misses(transport, tmp_path):

@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Parser;
 use clap::error::ErrorKind;
+use zeroshard::launch::Launch;
 
 const FAILURE: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -38,6 +39,9 @@ enum Command {
         /// How many processes to start
         #[arg(long, value_name = "N", allow_negative_numbers = true)]
         ranks: usize,
+        /// How often to start all ranks again after one has failed
+        #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+        max_restarts: u32,
         /// The program and its arguments, after `--`
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -85,8 +89,12 @@ fn execute(command: Command) -> Result<u8> {
         Command::Plan(args) => plan::run(&args).map(|()| 0),
         Command::Inspect { checkpoint } => inspect::run(&checkpoint),
         Command::Export(args) => export::run(&args).map(|()| 0),
-        Command::Launch { ranks, command } => {
-            Ok(zeroshard::launch::launch(ranks, &command[0], &command[1..])?)
+        Command::Launch { ranks, max_restarts, command } => {
+            Ok(Launch { ranks, port: None, restarts: max_restarts }.run(|_| {
+                let mut rank = std::process::Command::new(&command[0]);
+                rank.args(&command[1..]);
+                rank
+            })?)
         }
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use zeroshard::launch::launch_each;
+use zeroshard::launch::Launch;
 
 /// The Python package sets it to its interpreter, together with the paths of the stand-in.
 const PYTHON_VARIABLE: &str = "ZEROSHARD_PYTHON";
@@ -100,7 +100,7 @@ impl Launcher {
             _ => count_gpus(&python, false)?.max(1),
         };
         let visible = gpus.map(|gpus| Vec::from_iter(gpus.iter().map(usize::to_string)).join(","));
-        Ok(launch_each(ranks, self.master_port, |rank| {
+        Ok(Launch { ranks, port: self.master_port, restarts: 0 }.run(|rank| {
             let mut command = Command::new(if self.no_python { &self.command[0] } else { &python });
             if !self.no_python {
                 command.arg("-u").args(self.module.then_some("-m")).arg(&self.command[0]);

@@ -30,36 +30,66 @@ pub fn is_rank() -> bool {
 ///
 /// The first signal is passed on, and ranks may take their time over it; a second kills them.
 pub fn launch(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<u8> {
-    launch_each(ranks, None, |_| {
+    Launch { ranks, port: None, restarts: 0 }.run(|_| {
         let mut command = Command::new(program);
         command.args(args);
         command
     })
 }
 
-/// The same with a command for each rank, and with the `port` at which they meet or else a free one.
-pub fn launch_each(ranks: usize, port: Option<u16>, make: impl Fn(usize) -> Command) -> Result<u8> {
-    check_size(ranks)?;
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT]).doing("handle signals")?;
-    let (key, port) = (Key::random()?, port.map_or_else(free_port, Ok)?);
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut job = Ranks::new()?;
-    for rank in 0..ranks {
-        let mut command = make(rank);
-        let starting = format!("start {}", command.get_program().display());
-        command.env(KEY_VARIABLE, key.to_string());
-        // The variables that torchrun sets, for torch.distributed.
-        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
-        let unset = THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
-        command.envs(unset.map(|name| (name, (cores / ranks).max(1).to_string())));
-        if rank > 0 {
-            command.stdin(Stdio::null());
+/// A job that [`launch`] can't describe.
+pub struct Launch {
+    /// How many processes to start.
+    pub ranks: usize,
+    /// Where they meet. The default is a free one.
+    pub port: Option<u16>,
+    /// How often all ranks start again after one has failed. A signal ends the job for good.
+    pub restarts: u32,
+}
+
+impl Launch {
+    /// As [`launch`], with the command that `make` gives for each rank.
+    pub fn run(&self, make: impl Fn(usize) -> Command) -> Result<u8> {
+        check_size(self.ranks)?;
+        let mut signals =
+            Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT]).doing("handle signals")?;
+        let mut attempt = 0;
+        loop {
+            let (code, interrupted) = self.start(attempt, &make)?.supervise(&mut signals)?;
+            if code == 0 || interrupted || attempt == self.restarts || signals.pending().count() > 0
+            {
+                return Ok(code);
+            }
+            attempt += 1;
+            let _ =
+                writeln!(std::io::stderr(), "zeroshard: restart {attempt} of {}", self.restarts);
         }
-        job.start(command).doing(&starting)?;
     }
-    job.supervise(&mut signals)
+
+    fn start(&self, attempt: u32, make: impl Fn(usize) -> Command) -> Result<Ranks> {
+        let (ranks, key, port) =
+            (self.ranks, Key::random()?, self.port.map_or_else(free_port, Ok)?);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let mut job = Ranks::new()?;
+        for rank in 0..ranks {
+            let mut command = make(rank);
+            let starting = format!("start {}", command.get_program().display());
+            command.env(KEY_VARIABLE, key.to_string());
+            // The variables that torchrun sets, for torch.distributed.
+            command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+            command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+            command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
+            command.env("TORCHELASTIC_RESTART_COUNT", attempt.to_string());
+            let unset =
+                THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
+            command.envs(unset.map(|name| (name, (cores / ranks).max(1).to_string())));
+            if rank > 0 {
+                command.stdin(Stdio::null());
+            }
+            job.start(command).doing(&starting)?;
+        }
+        Ok(job)
+    }
 }
 
 fn free_port() -> Result<u16> {
@@ -109,7 +139,8 @@ impl Ranks {
         }
     }
 
-    fn supervise(&mut self, signals: &mut Signals) -> Result<u8> {
+    /// Returns the exit code, and whether a signal came.
+    fn supervise(&mut self, signals: &mut Signals) -> Result<(u8, bool)> {
         let mut running: Vec<usize> = (0..self.children.len()).collect();
         let mut failure: Option<(ExitStatus, Instant)> = None;
         let mut escalation =
@@ -142,7 +173,7 @@ impl Ranks {
             }
         }
         let code = |status: ExitStatus| status.code().or(status.signal().map(|n| 128 + n));
-        Ok(failure.map_or(0, |(status, _)| code(status).unwrap_or(1) as u8))
+        Ok((failure.map_or(0, |(status, _)| code(status).unwrap_or(1) as u8), interrupted))
     }
 }
 

@@ -157,6 +157,10 @@ fn refusals_name_the_key_and_the_remedy() {
             "zero_optimization: {stage: 3, mics_shard_size: 4}\nzeroshard: {shard_size: 2}",
             "shard_size is 2, but zero_optimization.mics_shard_size is 4; keep one",
         ),
+        (
+            "csv_monitor: {enabled: true, output_path: out, job_name: \"../x\"}",
+            "job_name leads out of csv_monitor.output_path",
+        ),
         ("communication_data_type: fp8", "must be fp32, bf16 or fp16"),
         ("zeroshard: {layout: rows}", "must be one of flat, tensor, whole"),
         ("zeroshard: {timeout_s: 0}", "timeout_s is 0, but must be a number above 0"),

@@ -141,6 +141,9 @@ class CheckpointCalls(Getters):
         values = values or decode(contents["values"], contents["shared"])
         rest = {key: unpack(packed) for key, packed in contents["buffers"].items()}
         own = _state_dict.entries(self.module, parts.weights)
+        for key, value in rest.items():
+            if isinstance(entry := own[key], tuple) and entry[0].shape != value.shape:
+                entry[0].resize_(value.shape)
         rest |= {key: value for key, value in values.get("extra_state", {}).items() if key in own}
         self.module.load_state_dict(rest, strict=False)
         if not load_module_only:

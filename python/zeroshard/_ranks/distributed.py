@@ -3,6 +3,8 @@
 import os
 import socket
 import sys
+import time
+import uuid
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -42,6 +44,12 @@ def init_distributed(
     env = os.environ
     if auto_mpi_discovery and "RANK" not in env:
         env.update({ours: env[theirs] for ours, theirs in _OPEN_MPI.items() if theirs in env})
+    if "RANK" not in env and rank < 0 and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise RuntimeError(
+            f"Slurm started {env['SLURM_STEP_NUM_TASKS']} tasks, and each would train by itself; "
+            "have srun start one torchrun on each machine, or set RANK, LOCAL_RANK, WORLD_SIZE "
+            "and MASTER_ADDR from Slurm's variables"
+        )
     size = world_size if world_size > 0 else int(env.setdefault("WORLD_SIZE", "1"))
     if size == 1:
         env.setdefault("RANK", "0")
@@ -60,7 +68,10 @@ def init_distributed(
     store: Store | None = None
     if size == 1:
         store, init_method = HashStore(), None
-    elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        agents = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), size, False, timeout)
+        store = _fresh_part(agents, rank, size, timeout)
+    elif init_method is None:
         store = _loopback_store(rank, size, timeout)
     if (device := default_device()).type == "cuda":
         torch.cuda.set_device(device)
@@ -80,6 +91,28 @@ def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
         return start()
     except NotImplementedError:  # older versions take a socket only without libuv
         return start(use_libuv=False)
+
+
+def _fresh_part(store: Store, rank: int, size: int, timeout: timedelta) -> Store:
+    """A part of torchrun's store that has no keys from before a restart.
+
+    Machines count restarts differently. So rank 0 makes up a name, and sends it to the address that
+    each rank has made up, until that rank answers: the first that it reads may be an old one.
+    """
+    store, own = PrefixStore("zeroshard/attempts", store), uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"address/{rank}", own)
+        name = store.get(f"letter/{own}").decode()
+        store.set(f"answer/{name}/{rank}", "")
+        return PrefixStore(name, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"answer/{own}/{other}"]):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {other} did not start within {timeout}; see its log")
+            store.set(f"letter/{store.get(f'address/{other}').decode()}", own)
+            time.sleep(0.001)
+    return PrefixStore(own, store)
 
 
 def default_device(group: dist.ProcessGroup | None = None) -> torch.device:

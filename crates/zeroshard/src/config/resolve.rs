@@ -1,6 +1,6 @@
 //! Turns checked keys into [`Settings`], and applies the rules that span several keys.
 
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 use zeroshard_kernels::Dtype;
@@ -63,15 +63,25 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         monitor: MonitorSettings {
             print_every: keys.whole("steps_per_print").filter(|&steps| steps > 0),
             breakdown: keys.flag("wall_clock_breakdown"),
-            tensorboard: curve_folder(keys, "tensorboard"),
-            csv: curve_folder(keys, "csv_monitor"),
+            tensorboard: curve_folder(keys, "tensorboard")?,
+            csv: curve_folder(keys, "csv_monitor")?,
         },
     })
 }
 
-fn curve_folder(keys: &Entries, section: &str) -> Option<PathBuf> {
-    let parts = ["output_path", "job_name"].map(|key| keys.text(&format!("{section}.{key}")));
-    keys.flag(&format!("{section}.enabled")).then(|| parts.into_iter().flatten().collect())
+fn curve_folder(keys: &Entries, section: &str) -> Result<Option<PathBuf>> {
+    if !keys.flag(&format!("{section}.enabled")) {
+        return Ok(None);
+    }
+    let paths = ["output_path", "job_name"].map(|key| format!("{section}.{key}"));
+    let [output, job] = paths.each_ref().map(|path| PathBuf::from_iter(keys.text(path)));
+    let leaves =
+        job.components().any(|part| !matches!(part, Component::Normal(_) | Component::CurDir));
+    if leaves && !output.as_os_str().is_empty() {
+        let problem = format!("{} leads out of {}; use a plain name", paths[1], paths[0]);
+        return Err(keys.error(&paths[1], problem));
+    }
+    Ok(Some([output, job].iter().filter(|part| !part.as_os_str().is_empty()).collect()))
 }
 
 /// What `"auto"` became at `path`, for the keys whose default depends on others.

@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use std::collections::BTreeMap;
+
 use super::Engine;
+use super::checkpoint::fit::unwrapped;
 use crate::checkpoint::{Tensor, TensorType, Tensors};
 use crate::error::Result;
 use crate::numerics::fp8::{OPERANDS, Operand, Scales};
@@ -49,8 +52,11 @@ impl Engine {
     }
 
     pub(super) fn restore_fp8(&self, shared: &Tensors<'_>) {
+        let shared = BTreeMap::from_iter(shared.iter().map(|(name, t)| (unwrapped(name), t)));
         for (param, operand, name) in self.fp8_operands() {
-            let saved = shared.get(&name).map(|tensor| bytemuck::pod_collect_to_vec(&tensor.bytes));
+            let saved = shared
+                .get(&unwrapped(&name))
+                .map(|tensor| bytemuck::pod_collect_to_vec(&tensor.bytes));
             lock(&self.fp8).load(param, operand, &saved.unwrap_or_default());
         }
     }

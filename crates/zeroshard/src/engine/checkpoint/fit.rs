@@ -37,6 +37,9 @@ impl Engine {
             refuse(problem, "build the model that was saved")
         };
         let params: HashMap<&str, _> = manifest.params.iter().map(|p| (&*p.name, p)).collect();
+        let plain_params: HashMap<_, _> =
+            params.iter().map(|(name, p)| (unwrapped(name), p)).collect();
+        let plain_buffers: HashMap<_, _> = buffers.iter().map(|b| (unwrapped(b.0), b)).collect();
         // A tied weight is found under any of its names.
         let ties: HashMap<&str, &str> =
             manifest.keys.iter().map(|key| (&*key.name, &*key.target)).collect();
@@ -44,7 +47,8 @@ impl Engine {
         let mut found = Vec::new();
         for (index, param) in self.layout.params.iter().enumerate() {
             let name = &*param.name;
-            let Some(saved) = params.get(name).or_else(|| params.get(ties.get(name)?)) else {
+            let saved = params.get(name).or_else(|| params.get(ties.get(name)?));
+            let Some(saved) = saved.or_else(|| plain_params.get(&unwrapped(name)).copied()) else {
                 missing.push(param.name.clone());
                 continue;
             };
@@ -61,12 +65,17 @@ impl Engine {
         let mut converted = Tensors::new();
         for (name, (dtype, shape)) in &expected.buffers {
             let tied = || buffers.get_key_value(*ties.get(&**name)?);
-            let Some((saved_name, saved)) = buffers.get_key_value(name).or_else(tied) else {
+            let plain = || plain_buffers.get(&unwrapped(name)).copied();
+            let Some((saved_name, saved)) =
+                buffers.get_key_value(name).or_else(tied).or_else(plain)
+            else {
                 missing.push(name.clone());
                 continue;
             };
             used.insert(saved_name);
-            let buffer = saved.to_type(*dtype).filter(|b| b.shape == *shape);
+            // Some get their shape in the first forward, as fake quantisation's do.
+            let is_unshaped = shape.iter().product::<usize>() <= 1;
+            let buffer = saved.to_type(*dtype).filter(|b| b.shape == *shape || is_unshaped);
             let buffer = buffer.ok_or_else(|| {
                 differs(
                     name,
@@ -130,6 +139,11 @@ impl Engine {
             ))
         })
     }
+}
+
+/// A name without what `torch.compile` and `checkpoint_wrapper` add to it.
+pub(crate) fn unwrapped(name: &str) -> String {
+    name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 }
 
 /// The first few names and a count, or `None` if there are none.

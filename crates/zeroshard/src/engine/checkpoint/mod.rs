@@ -4,7 +4,7 @@
 //! same error, and stay in step.
 
 mod describe;
-mod fit;
+pub(super) mod fit;
 mod load;
 mod model;
 mod save;
