@@ -46,9 +46,12 @@ def tied_loss(model, batch):
 
 
 def resnet18():
-    torchvision = pytest.importorskip("torchvision")
-
-    return torchvision.models.resnet18(num_classes=3)
+    """With no kinks, at which a weight that rounds the other way gives another gradient."""
+    model = pytest.importorskip("torchvision").models.resnet18(num_classes=3)
+    model.maxpool = nn.AvgPool2d(3, 2, 1)
+    for module in [module for module in model.modules() if hasattr(module, "relu")]:
+        module.relu = nn.SiLU(inplace=True)
+    return model
 
 
 def image_loss(model, batch):

@@ -328,3 +328,51 @@ def test_a_run_resumes_with_wrappers_added_and_buffers_that_had_no_shape(transpo
         step(engine, mlp_loss, [1, 1])
     state = {key.replace("_orig_mod.", ""): value for key, value in wrapped.state_dict().items()}
     assert_same_bits(state, plain.state_dict())
+
+
+@pytest.mark.parametrize("stage, offload", [(1, False), (3, False), (3, True)])
+@on_ranks(2)
+def test_a_save_anywhere_in_a_window_resumes_to_the_same_bits(transport, stage, offload):
+    settings = config(transport, stage, offload=offload, fp16=FP16, gradient_accumulation_steps=3)
+
+    def events(engine, weighted):
+        """Each backward and each step of two windows."""
+        for at in range(6):
+            options = {"weight": 1 + at + rank()} if weighted else {}
+            yield lambda: engine.backward(mlp_loss(engine, 2 * at + rank()), **options)  # noqa: B023
+            yield engine.step
+
+    for done, weighted in [(1, False), (2, False), (4, True), (5, False), (9, True)]:
+        first, second = (pair(mlp, settings, adamw)[0] for _ in range(2))
+        with shared_folder() as folder:
+            for at, event in enumerate(events(first, weighted)):
+                if at == done:
+                    first.save_checkpoint(folder)
+                event()
+            second.load_checkpoint(folder)
+        for event in itertools.islice(events(second, weighted), done, None):
+            event()
+        assert_same_bits(second.state_dict(), first.state_dict())
+        assert second.get_global_grad_norm() == first.get_global_grad_norm()
+
+
+@on_ranks(4)
+def test_a_window_goes_on_at_another_world_size_and_mesh(transport):
+    half = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank() // 2]
+    hybrid = config(transport, own={"shard_size": 2}, gradient_accumulation_steps=2)
+    first, twin = pair(mlp, hybrid, adamw)
+    step(first, mlp_loss, range(4))
+    twin.step(mlp_loss, range(8))
+    with shared_folder() as folder:
+        first.save_checkpoint(folder)
+        settings = config(transport, 2, gradient_accumulation_steps=4)
+        second = zeroshard.initialize(None, mlp(), adamw, config=settings, process_group=half)[0]
+        second.load_checkpoint(folder)
+        (again := pair(mlp, hybrid, adamw)[0]).load_checkpoint(folder)
+    for batch in range(4 + rank() % 2, 8, 2):
+        second.backward(mlp_loss(second, batch))
+        second.step()
+    twin.check(second)
+    for engine in (first, again):
+        step(engine, mlp_loss, range(4, 8))
+        twin.check(engine)

@@ -215,6 +215,19 @@ def test_state_dicts_gather_only_what_is_read(transport):
 
 
 @on_ranks(2, standing_in=True)
+def test_one_rank_saves_a_tied_model_as_transformers_does(transport, tmp_path):
+    from models import hugging_face
+    from safetensors.torch import load_file
+
+    engine, twin = pair(lambda: hugging_face("llama", tie_word_embeddings=True), config(transport))
+    if rank() == 0:
+        for name, model in [("got", engine.module), ("want", twin.model)]:
+            model.save_pretrained(tmp_path / name)
+        assert_same_bits(*(load_file(tmp_path / n / "model.safetensors") for n in ("got", "want")))
+    engine.state_dict()
+
+
+@on_ranks(2, standing_in=True)
 def test_a_second_engine_takes_the_model_over_and_it_is_never_whole(transport):
     import deepspeed
 

@@ -14,6 +14,9 @@ import zeroshard
 def make(kind):
     import transformers as hf
 
+    if kind == "gemma":  # whose embedding has a buffer that is never saved
+        size = {"hidden_size": 16, "intermediate_size": 8, "head_dim": 8, "vocab_size": 32}
+        return hf.Gemma2ForCausalLM(hf.Gemma2Config(num_hidden_layers=1, **size))
     if kind != "llava":
         return hugging_face(kind)
     size = {
@@ -46,7 +49,7 @@ def with_lora(model, **options):
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
-@pytest.mark.parametrize("kind", ["mixtral", "llava", "bert", "gpt2", "t5", "vit"])
+@pytest.mark.parametrize("kind", ["mixtral", "llava", "gemma", "bert", "gpt2", "t5", "vit"])
 @on_ranks(2)
 def test_weights_are_renamed_and_merged_as_transformers_does(kind, device, tmp_path):
     plain = stored(kind, tmp_path)
@@ -56,7 +59,7 @@ def test_weights_are_renamed_and_merged_as_transformers_does(kind, device, tmp_p
     assert_same_bits(engine.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "llava", "bert", "gpt2", "t5", "vit"])
+@pytest.mark.parametrize("kind", ["mixtral", "llava", "gemma", "bert", "gpt2", "t5", "vit"])
 @on_ranks(2, standing_in=True)
 def test_from_pretrained_is_sharded_all_along(kind, tmp_path):
     from library_jobs.common import start_accelerate

@@ -34,10 +34,10 @@ pub struct Launcher {
     #[arg(long, alias = "num_accelerators", value_name = "N")]
     num_gpus: Option<i64>,
     /// The GPUs to use, as in localhost:0,1
-    #[arg(long, short, value_name = "GPUS", conflicts_with_all = ["num_gpus", "exclude"])]
+    #[arg(long, short, value_name = "GPUS", conflicts_with = "exclude")]
     include: Option<String>,
     /// The GPUs to leave out, written the same way
-    #[arg(long, short, value_name = "GPUS", conflicts_with = "num_gpus")]
+    #[arg(long, short, value_name = "GPUS")]
     exclude: Option<String>,
     /// The port on loopback at which the ranks meet. The default is a free one
     #[arg(long, value_name = "PORT")]
@@ -73,6 +73,10 @@ struct Idle {
     _node_rank: Option<i64>,
     #[arg(long = "launcher", hide = true)]
     _launcher: Option<String>,
+    #[arg(long = "force_multi", hide = true)]
+    _force_multi: bool,
+    #[arg(long = "enable_each_rank_log", hide = true, value_parser = ["None"])]
+    _enable_each_rank_log: Option<String>,
     #[arg(long = "no_ssh_check", hide = true)]
     _no_ssh_check: bool,
     #[arg(long = "bind_cores_to_rank", hide = true)]
@@ -95,6 +99,7 @@ impl Launcher {
             _ => None,
         };
         let ranks = match (&gpus, self.num_gpus.and_then(|count| usize::try_from(count).ok())) {
+            (Some(_), Some(_)) => bail!("--num_gpus cannot be used with --include or --exclude"),
             (Some(gpus), _) => gpus.len(),
             (_, Some(count)) => count,
             _ => count_gpus(&python, false)?.max(1),

@@ -261,6 +261,19 @@ impl Engine {
         self.call(py, async |state| state.engine.zero_grad().await)
     }
 
+    fn note_losses(
+        &self,
+        py: Python<'_>,
+        losses: Vec<(f64, Option<f64>, bool)>,
+    ) -> PyResult<Reply> {
+        self.call(py, async move |state| {
+            for (loss, weight, divided) in losses {
+                state.engine.note_loss(loss, weight_of(weight, divided));
+            }
+            Ok(())
+        })
+    }
+
     /// Gives the parameters to update, the factor of their gradients and each group's updater, or `None`
     /// if no step is due. Each of `losses` comes with its pass's `weight` and `divided`.
     fn begin_step(

@@ -47,7 +47,7 @@ class CheckpointCalls(Getters):
         async_save: bool = False,
         keep: int | None = None,
     ) -> bool:
-        """Saves all training state to ``save_dir/tag``. Every rank must call it, after a step.
+        """Saves all training state to ``save_dir/tag``. Every rank must call it.
 
         Args:
             tag: The default is ``global_step{N}``.
@@ -70,6 +70,7 @@ class CheckpointCalls(Getters):
             return contents
 
         contents = self._prepare("save_checkpoint", collect)
+        parts.backward.settle()
         options = {
             "tag": None if tag is None else str(tag),
             "save_latest": bool(save_latest),
@@ -97,6 +98,7 @@ class CheckpointCalls(Getters):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        custom_load_fn: None = None,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """Loads a checkpoint of any world size, stage or precision, or one of DeepSpeed's.
 
@@ -104,6 +106,8 @@ class CheckpointCalls(Getters):
         the newest complete one, and returns ``(None, None)`` if there is none.
         """
         parts = self._parts
+        if custom_load_fn is not None:
+            raise ValueError("custom_load_fn is not supported; change the model after the load")
         name = None if tag is None else str(tag)
         with_optimizer = load_optimizer_states and not load_module_only and bool(self.optimizer)
 

@@ -46,9 +46,13 @@ class Parking(Getters):
                 f"offload_states can't move the state of {type(self.optimizer).__name__}; use "
                 "offload_optimizer in the config, or a built-in optimizer"
             )
+        self.empty_partition_cache()
+        self._parts.executor.park(lambda name: _TYPES.get(name, "optim_states") in kinds)
+
+    def empty_partition_cache(self) -> None:
+        """Releases the weights that are gathered."""
         self._parts.weights.sharded.before_release()
         self._parts.weights.sharded.release_all()
-        self._parts.executor.park(lambda name: _TYPES.get(name, "optim_states") in kinds)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Brings them back now."""

@@ -8,6 +8,7 @@ stays right however early the unit is released.
 from __future__ import annotations
 
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -170,9 +171,12 @@ class Deferred(Tensor):
 
     @classmethod
     def of(cls, param: ShardedParameter) -> Deferred:
+        # A tied weight's keys share one, so that they still share memory once it is gathered.
+        if type(earlier := vars(param._zeroshard).get("deferred", lambda: None)()) is cls:
+            return earlier
         like = placeholder(param._zeroshard.name, list(param.shape), param.dtype, param.device)
         tensor = Tensor._make_subclass(cls, like)
-        tensor._param = param
+        tensor._param, vars(param._zeroshard)["deferred"] = param, weakref.ref(tensor)
         return tensor
 
     @classmethod

@@ -194,7 +194,7 @@ def _initialised(model: nn.Module, path: str, leaf: str, start: int) -> Tensor:
         with torch.no_grad(), torch.device("cpu"):
             if callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
-            elif owner is not None:
+            if owner is not None:
                 owner._init_weights(module)
         made = module.get_buffer(leaf)
         return torch.full_like(buffer, start, device="cpu") if made.is_meta else made

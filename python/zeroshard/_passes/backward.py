@@ -190,6 +190,13 @@ class Backward:
             self._end()
             self.gradients.hide()
 
+    def settle(self) -> None:
+        """Gives the engine all that has gone into the window so far, for a save."""
+        if self._core.with_gradients():
+            self.take_assigned()
+            self.gradients.show()
+            self._world.run(self._core.note_losses(self.take_losses(Fetch())()))
+
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)

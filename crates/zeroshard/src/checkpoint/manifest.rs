@@ -16,8 +16,8 @@ use crate::numerics::Scaler;
 
 pub const MANIFEST: &str = "zeroshard-checkpoint.json";
 
-/// The newest format that this release reads, and the one that it writes.
-pub const VERSION: u64 = 1;
+/// The newest format. It adds the window to version 1, which is written where there is none.
+pub const VERSION: u64 = 2;
 
 const MOST_BYTES: u64 = 1 << 30;
 
@@ -53,8 +53,38 @@ pub struct Manifest {
     pub keys: Vec<Key>,
     /// The front end's plain values.
     pub values: BTreeMap<String, Value>,
+    /// The accumulation window that had begun, if one had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub window: Option<SavedWindow>,
     /// Each rank's file.
     pub files: Vec<Seal>,
+}
+
+/// Where an accumulation window stood.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedWindow {
+    /// The micro-steps of a whole window.
+    pub accumulation: usize,
+    /// Those that had ended.
+    pub micro_steps: usize,
+    /// The backward passes since.
+    pub passes: usize,
+    /// Whether a pass had no weight.
+    pub plain: bool,
+    /// The sum of the passes' weights on all ranks, if they had any.
+    pub weight: Option<f64>,
+    /// The sum of their losses.
+    pub loss: Option<f64>,
+    /// Whether a gradient overflowed that the script then changed.
+    pub overflowed: bool,
+    /// The parameters that have a summed gradient, by their place in the manifest.
+    pub params: Vec<usize>,
+}
+
+impl SavedWindow {
+    pub(crate) fn names<'a>(&self, manifest: &'a Manifest) -> HashSet<&'a str> {
+        self.params.iter().filter_map(|&index| Some(&*manifest.params.get(index)?.name)).collect()
+    }
 }
 
 /// One parameter of a checkpoint.
@@ -194,6 +224,7 @@ impl Manifest {
     pub(super) fn has_possible_counts(&self) -> bool {
         [self.sequence, self.steps, self.schedule_steps].iter().all(|&count| count <= MOST_COUNT)
             && self.skipped_steps <= self.steps
+            && self.window.iter().all(|w| w.micro_steps.max(w.passes) as u64 <= MOST_COUNT)
             && self.scaler.scale.is_finite()
             && self.scaler.scale > 0.0
     }

@@ -30,7 +30,7 @@ pub(crate) use self::extras::{cast, tensor_type};
 pub use self::folder::{Found, find, list};
 pub use self::imported::{Imported, Run};
 pub(crate) use self::manifest::{Cut, VERSION};
-pub use self::manifest::{Manifest, SavedOptimizer, SavedParam};
+pub use self::manifest::{Manifest, SavedOptimizer, SavedParam, SavedWindow};
 pub use self::options::{LoadOptions, SaveOptions};
 pub use self::reader::Checkpoint;
 pub(crate) use self::reader::Files;

@@ -91,9 +91,15 @@ impl Checkpoint {
             let file = files.get(rank)?;
             file.visit(0..file.data_len(), |part| meter.add(part.len()))?;
         }
+        let with_gradient = manifest.window.as_ref().map(|window| window.names(manifest));
         for param in &manifest.params {
+            let grad = with_gradient.iter().filter(|all| all.contains(&*param.name));
             let moments = param.optimizer.iter().flat_map(|state| &state.moments);
-            for kind in [Kind::Weight].into_iter().chain(moments.map(|key| Kind::State(key))) {
+            for kind in [Kind::Weight]
+                .into_iter()
+                .chain(grad.map(|_| Kind::Grad))
+                .chain(moments.map(|key| Kind::State(key)))
+            {
                 param.cuts.iter().try_for_each(|&cut| files.locate(param, kind, cut).map(drop))?;
             }
         }

@@ -29,6 +29,8 @@ pub enum Kind<'a> {
     Weight,
     /// The optimizer's tensor of this name.
     State(&'a str),
+    /// A window's summed gradient.
+    Grad,
     Buffer,
     Shared,
     PerRank,
@@ -40,6 +42,7 @@ impl Kind<'_> {
         match self {
             Kind::Weight => format!("weight:{of}"),
             Kind::State(key) => format!("optimizer:{key}:{of}"),
+            Kind::Grad => format!("grad:{of}"),
             Kind::Buffer => format!("buffer:{of}"),
             Kind::Shared => format!("shared:{of}"),
             Kind::PerRank => format!("rank:{of}"),

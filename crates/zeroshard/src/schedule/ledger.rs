@@ -106,6 +106,13 @@ impl Ledger {
         params.into_iter().for_each(|param| self.present[param] = true);
     }
 
+    /// The sums of `params` have been loaded.
+    pub fn restore(&mut self, params: &[usize]) {
+        for &param in params {
+            (self.last[param], self.present[param]) = (Some(Default::default()), true);
+        }
+    }
+
     /// Whether any rank has given `param` a gradient.
     pub fn has(&self, param: usize) -> bool {
         self.present[param]

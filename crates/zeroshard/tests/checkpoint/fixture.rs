@@ -1,6 +1,7 @@
-//! A checkpoint in format version 1, which every later release must open. Never write it again.
+//! A checkpoint in each format version, which every later release must open. Never write them again.
 //!
-//! It is `mlp` with `extras`, after 3 steps in fp16 on 2 ranks at stage 3.
+//! Version 1 is `mlp` with `extras`, after 3 steps in fp16 on 2 ranks at stage 3. Version 2 is `mlp`
+//! in bf16 on 2 ranks at stage 3, after 2 steps and 1 of the next step's 3 micro-steps.
 
 use std::fs;
 use std::path::Path;
@@ -30,6 +31,22 @@ fn version_1_loads() {
         assert_eq!(hypers, trained(world, &plain(), 2).updaters());
         let bits = [weights, first, second].concat().concat();
         assert_eq!(xxh3_64(bytemuck::cast_slice(&bits)), 0xc0f061e29861832b);
+    });
+}
+
+#[test]
+fn version_2_loads_with_its_window() {
+    let folder = Path::new(FOLDER).with_file_name("version-2");
+    let config = config(3, "flat", "bf16").with("gradient_accumulation_steps", 3).unwrap();
+    Checkpoint::open(&folder).unwrap().verify(&Progress::default()).unwrap();
+    on_ranks(2, |world| {
+        let mut engine = engine(world, &config, &mlp(), 1);
+        load(&mut engine, &folder, LoadOptions::new()).unwrap();
+        for _ in 0..2 {
+            backward(&mut engine, |param| !param.frozen);
+            engine.step(false).block_on().unwrap();
+        }
+        assert_eq!(state(&engine), state(&trained(world, &config, 3)));
     });
 }
 

@@ -115,20 +115,24 @@ fn each_rank_writes_an_even_share_and_frozen_weights_stay_narrow() {
 }
 
 #[test]
-fn a_save_inside_a_window_is_refused_and_a_load_drops_the_window() {
+fn a_load_replaces_the_window_by_the_saved_one() {
     let folder = tempdir().unwrap();
     on_ranks(2, |world| {
         let config = plain().with("gradient_accumulation_steps", 2).unwrap();
         let mut engine = trained(world, &config, 1);
         save(&mut engine, folder.path(), SaveOptions::new());
-        backward(&mut engine, |_| true);
+        backward(&mut engine, |param| !param.frozen);
         engine.step(false).block_on().unwrap();
-        let refusal =
-            engine.save_checkpoint(folder.path(), &SaveOptions::new(), &<_>::default()).block_on();
-        assert!(refusal.unwrap_err().to_string().contains("accumulation window"));
-
-        load(&mut engine, folder.path(), LoadOptions::new()).unwrap();
-        train(&mut engine, 1);
-        assert_eq!(state(&engine), state(&trained(world, &config, 2)));
+        save(&mut engine, folder.path(), SaveOptions::new().tag("inside"));
+        let straight = state(&trained(world, &config, 2));
+        for (tag, micro_steps) in [("global_step1", 2), ("inside", 1)] {
+            backward(&mut engine, |_| true);
+            load(&mut engine, folder.path(), LoadOptions::new().tag(tag)).unwrap();
+            for _ in 0..micro_steps {
+                backward(&mut engine, |param| !param.frozen);
+                engine.step(false).block_on().unwrap();
+            }
+            assert_eq!(state(&engine), straight);
+        }
     });
 }

@@ -1,12 +1,12 @@
 //! Works out the manifest of a save: what is stored, in which format, and who writes what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshard_kernels::Dtype;
 
-use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, VERSION};
+use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, SavedWindow, VERSION};
 use crate::config::LossScale;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -61,12 +61,15 @@ impl Engine {
         extras: &Extras<'_>,
         outlines: &[Vec<Outline>],
         exclude_frozen: bool,
+        window: Option<SavedWindow>,
     ) -> Result<Manifest> {
         let (layout, counts) = (&self.layout, &self.progress.counts);
         let has_masters: Vec<bool> = (layout.buckets.iter())
             .map(|bucket| !bucket.frozen || bucket.params.iter().any(|&param| counts[param] > 0))
             .collect();
-        let is_saved = |param: usize| !(exclude_frozen && self.is_untouched(param));
+        let summed = HashSet::<usize>::from_iter(window.iter().flat_map(|w| w.params.clone()));
+        let is_saved =
+            |param| !(exclude_frozen && self.is_untouched(param)) || summed.contains(&param);
         let mut outlines_of = BTreeMap::<usize, Vec<_>>::new();
         for (rank, outlines) in outlines.iter().enumerate() {
             outlines.iter().for_each(|o| outlines_of.entry(o.param).or_default().push((rank, o)));
@@ -100,7 +103,8 @@ impl Engine {
         }
         let settings = self.settings();
         let mut manifest = Manifest {
-            version: VERSION,
+            version: if window.is_some() { VERSION } else { 1 },
+            window,
             sequence: 0,
             latest: true,
             stage: settings.stage,

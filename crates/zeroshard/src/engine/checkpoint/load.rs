@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::monitor::Progress;
 use crate::numerics::Scaler;
-use crate::store::MASTER;
+use crate::store::{GRAD, MASTER};
 
 const LOAD: &str = "load_checkpoint";
 
@@ -29,7 +29,7 @@ struct Fill<'a> {
 
 impl Engine {
     /// Loads a checkpoint from `folder`, or returns `None` if no tag is given and it has none. Every
-    /// rank must call it. Gradients that have begun to accumulate are dropped.
+    /// rank must call it. The checkpoint's accumulation window takes the place of the engine's.
     ///
     /// It first waits for a save in the background. If that failed, nothing is loaded.
     pub async fn load_checkpoint(
@@ -99,7 +99,15 @@ impl Engine {
             .succeed(self.fit(&path, &manifest, buffers, options, expected))
             .await?;
 
-        let fills = self.fills(&fit, options, expected);
+        let window = self.fit_window(&manifest, &fit, options);
+        let summed = window.as_ref().map_or(&[][..], |window| &window.params);
+        let mut fills = self.fills(&fit, options, expected);
+        let sums = fit.params.iter().filter(|(param, _)| summed.binary_search(param).is_ok());
+        fills.extend(sums.map(|&(param, saved)| Fill {
+            param,
+            name: GRAD,
+            from: Some((saved, Kind::Grad)),
+        }));
         let total = 2 * fills.iter().map(|fill| self.bytes_of(fill)).sum::<usize>();
         let task = format!("loading {}", path.display());
         let mut meter = Progress::default().start(task, self.world.rank(), total);
@@ -108,7 +116,7 @@ impl Engine {
         let extras = self.together(LOAD).succeed(verified).await?;
 
         self.drop_window().await?;
-        let filled = match self.restore_counts(&fit, options, expected) {
+        let filled = match self.restore_counts(&fit, summed, options, expected) {
             Ok(()) => self.fill(&mut files, &fills, &mut meter).await,
             failed => failed,
         };
@@ -120,6 +128,7 @@ impl Engine {
             ))
         })?;
         self.restore_progress(&manifest, options);
+        window.iter().for_each(|window| self.restore_window(window));
         self.restore_fp8(&extras.shared);
 
         let Fit { buffers, missing, unexpected, .. } = fit;
@@ -235,6 +244,7 @@ impl Engine {
     fn restore_counts(
         &mut self,
         fit: &Fit<'_>,
+        summed: &[usize],
         options: &LoadOptions,
         expected: &Expected,
     ) -> Result<()> {
@@ -250,7 +260,10 @@ impl Engine {
             if options.loads_optimizer() {
                 self.progress.counts[param] = saved.updates;
             }
-            if saved.updates > 0 || saved.optimizer.is_some() {
+            if saved.updates > 0
+                || saved.optimizer.is_some()
+                || summed.binary_search(&param).is_ok()
+            {
                 buckets.insert(self.layout.places[param].bucket);
             }
         }
@@ -270,15 +283,17 @@ impl Engine {
             schedule as i64 - (manifest.steps - manifest.skipped_steps) as i64;
         self.first_skip = None;
         if options.optimizer {
-            let policy = self.settings().loss_scale;
-            // A fixed scale is the config's to set, and says nothing about a dynamic one.
-            self.progress.scaler = match policy {
-                LossScale::Dynamic { .. } if manifest.dynamic_scale => manifest.scaler.clone(),
-                LossScale::Static(scale) if scale == manifest.scaler.scale => {
-                    manifest.scaler.clone()
-                }
-                _ => Scaler::new(policy),
-            };
+            self.progress.scaler = self.scaler_from(manifest);
+        }
+    }
+
+    pub(super) fn scaler_from(&self, manifest: &Manifest) -> Scaler {
+        let policy = self.settings().loss_scale;
+        // A fixed scale is the config's to set, and says nothing about a dynamic one.
+        match policy {
+            LossScale::Dynamic { .. } if manifest.dynamic_scale => manifest.scaler.clone(),
+            LossScale::Static(scale) if scale == manifest.scaler.scale => manifest.scaler.clone(),
+            _ => Scaler::new(policy),
         }
     }
 }

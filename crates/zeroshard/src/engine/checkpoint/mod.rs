@@ -10,6 +10,7 @@ mod model;
 mod save;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use super::Engine;
 use crate::checkpoint::Background;

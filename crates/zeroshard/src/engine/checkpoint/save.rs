@@ -11,7 +11,7 @@ use crate::checkpoint::{
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::store::MASTER;
+use crate::store::{GRAD, MASTER};
 
 const SAVE: &str = "save_checkpoint";
 const WAIT: &str = "wait_for_checkpoint";
@@ -25,7 +25,7 @@ enum Origin<'a> {
 
 impl Engine {
     /// Saves the training state and `extras` to a sub-folder of `folder`, and returns its path.
-    /// Every rank must call it, between two accumulation windows.
+    /// Every rank must call it.
     ///
     /// It first waits for a save in the background. If that failed, nothing new is saved.
     pub async fn save_checkpoint(
@@ -38,10 +38,10 @@ impl Engine {
         self.wait_for_checkpoint().await?;
         self.check_replicas(SAVE).await?;
         self.merge_writes().await?;
-        let outlines =
-            self.together(SAVE).all(self.check_no_gradients().and(self.outline(extras))).await?;
+        let window = self.settle_window(SAVE).await?;
+        let outlines = self.together(SAVE).all(self.outline(extras)).await?;
         let prepared =
-            self.manifest(extras, &outlines, options.exclude_frozen).and_then(|manifest| {
+            self.manifest(extras, &outlines, options.exclude_frozen, window).and_then(|manifest| {
                 let draft = Draft::new(folder, self.steps(), self.world.size(), options)?;
                 Ok((self.contents(&manifest, extras)?, manifest, draft))
             });
@@ -102,17 +102,6 @@ impl Engine {
         outcome
     }
 
-    fn check_no_gradients(&self) -> Result<()> {
-        if !self.passes(|passes| passes.window.is_begun()) {
-            return Ok(());
-        }
-        Err(Error::Usage(format!(
-            "a checkpoint holds no gradients, but those of step {} have begun to accumulate, so \
-             nothing was saved; save right after the step that ends an accumulation window",
-            self.steps() + 1
-        )))
-    }
-
     /// The tensors of this rank's file, in order. Weights are together, for loads that want no more.
     fn contents<'a>(
         &self,
@@ -144,6 +133,9 @@ impl Engine {
             };
             let held = |name, dtype| Origin::Executor(index, name, range.clone(), dtype);
             contents.push((entry(Kind::Weight), held(MASTER, param.dtype_of(Kind::Weight))));
+            if manifest.window.iter().any(|window| window.params.binary_search(&index).is_ok()) {
+                states.push((entry(Kind::Grad), held(GRAD, Dtype::F32)));
+            }
             let moments = self.updater(index).map_or(&[][..], |updater| updater.moments());
             for (moment, key) in param.optimizer.iter().flat_map(|s| &s.moments).enumerate() {
                 let origin = match given.and_then(|given| given.pieces.get(key)) {
@@ -187,14 +179,15 @@ impl Engine {
                 &Origin::Executor(param, name, ref range, dtype) => {
                     let mut driver = self.driver();
                     let (executor, copy) = (driver.executor(self.id), &mut Vec::new());
-                    let piece =
-                        match executor.store.as_ref().and_then(|store| store.view(param, name)) {
-                            Some(piece) => piece,
-                            None => {
-                                *copy = executor.read(param, name).await?;
-                                copy[..].into()
-                            }
-                        };
+                    // Sums may still be on their way, which only a read waits for.
+                    let store = executor.store.as_ref().filter(|_| name != GRAD);
+                    let piece = match store.and_then(|store| store.view(param, name)) {
+                        Some(piece) => piece,
+                        None => {
+                            *copy = executor.read(param, name).await?;
+                            copy[..].into()
+                        }
+                    };
                     take(cast(piece.slice(range.clone()), dtype, &mut scratch).bytes())?;
                 }
             }
