@@ -25,6 +25,7 @@ def write_models(folder):
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    special["model_input_names"] = ["input_ids", "attention_mask"]
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(
         num_attention_heads=2, vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes

@@ -127,7 +127,8 @@ def with_trainer(models, folder, ds):
                 sampler = torch.utils.data.DistributedSampler(data.dataset, shuffle=False)
                 data = torch.utils.data.DataLoader(data.dataset, data.batch_size, sampler=sampler)
             resumed = folder / "base.ckpt" if name == "other" else None
-            trainer.fit(module, data, ckpt_path=resumed, weights_only=False)
+            with torch.serialization.safe_globals([Recipe]):
+                trainer.fit(module, data, ckpt_path=resumed)
             trainer.save_checkpoint(folder / f"{name}.ckpt")
             losses += module.losses
             tested = trainer.test(module, data, verbose=False)

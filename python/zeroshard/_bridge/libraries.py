@@ -2,17 +2,16 @@
 
 import re
 import sys
-from collections.abc import Iterable
 from importlib import metadata
 
 # The oldest versions that the tests have passed with, by the name that is imported.
 OLDEST = {
-    "accelerate": "1.15",
+    "accelerate": "1.10",
     "lightning": "2.6",
-    "peft": "0.22",
+    "peft": "0.17",
     "pytorch_lightning": "2.6",
-    "transformers": "5.17",
-    "trl": "1.20",
+    "transformers": "4.57",
+    "trl": "0.24",
 }
 
 
@@ -21,16 +20,16 @@ def standing_in() -> bool:
     return hasattr(sys.modules.get("deepspeed"), "__zeroshard__")
 
 
-def check_versions(names: Iterable[str] = OLDEST) -> None:
+def check_versions(oldest: dict[str, str] = OLDEST) -> None:
     """Of those that have been imported."""
-    for name in sorted(sys.modules.keys() & names):
+    for name in sorted(sys.modules.keys() & oldest.keys()):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
             continue
-        if _numbers(version) < _numbers(OLDEST[name]):
+        if _numbers(version) < _numbers(oldest[name]):
             raise RuntimeError(
-                f"{name} {version} is too old for zeroshard; install {name}>={OLDEST[name]}"
+                f"{name} {version} is too old for zeroshard; install {name}>={oldest[name]}"
             )
 
 
