@@ -17,23 +17,15 @@ from .._bridge.log import logger
 from .._bridge.tensors import DTYPE_NAMES
 from .._checkpoint import deepspeed, deepspeed_files, foreign, plain, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
-from .._optim import optimizer as _optimizer
-from .._optim.foreign import shared_state
-from .._optim.schedule import Schedule
 from .._params import state_dict as _state_dict
-from .getters import Getters
-from .loader import Loader, StreamLoader
+from .training_values import TrainingValues
 
 T = TypeVar("T")
-# Those of a group that mean the same to DeepSpeed's optimizers and ours.
-_SETTINGS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")
 Folder = str | os.PathLike[str]
 
 
-class CheckpointCalls(Getters):
+class CheckpointCalls(TrainingValues):
     module: nn.Module
-    lr_scheduler: Any
-    training_dataloader: Loader | StreamLoader | None
     micro_steps: int
 
     def save_checkpoint(
@@ -263,87 +255,6 @@ class CheckpointCalls(Getters):
             "states": {},
             "files": _hugging_face_files(self.module),
         }
-
-    def _training_values(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        if self.optimizer is not None:
-            values["groups"] = [_optimizer.options(g) for g in self.optimizer.param_groups]
-            values["members"] = self._members()
-            if shared := shared_state(self.optimizer):
-                values["shared_state"] = shared
-        if hasattr(self.lr_scheduler, "state_dict"):
-            state = _kept(self.lr_scheduler.state_dict())
-            values["scheduler"] = [type(self.lr_scheduler).__name__, state]
-        if self.training_dataloader is not None:
-            values["loader"] = self.training_dataloader.state_dict()
-        return values
-
-    def _values_of(self, other: deepspeed.Checkpoint) -> dict[str, Any]:
-        """What ``_training_values`` would have saved in its place."""
-        values: dict[str, Any] = {
-            "client_state": other.client_state(),
-            "extra_state": other.extra_state,
-        }
-        groups = []
-        for names in self._members():
-            saved = (other.params[name].group for name in names if name in other.params)
-            group = next(filter(None, saved), {})
-            groups.append({key: group[key] for key in _SETTINGS if key in group})
-        state, own = other.scheduler(), self.lr_scheduler
-        position = "last_batch_iteration" if isinstance(own, Schedule) else "last_epoch"
-        if state and position in state and hasattr(own, "load_state_dict"):
-            values["scheduler"] = [type(own).__name__, _kept(state)]
-        steps = other.steps * self.gradient_accumulation_steps()
-        return values | {"groups": groups, "micro_steps": steps}
-
-    def _members(self) -> list[list[str]]:
-        """The names of each group's parameters."""
-        if (updating := self._parts.updating) is None or self.optimizer is None:
-            return []
-        named = list(zip(self._parts.weights.names, updating.groups, strict=True))
-        numbers = range(len(self.optimizer.param_groups))
-        return [[name for name, group in named if group == number] for number in numbers]
-
-    def _check_order(self, saved: list[list[str]]) -> None:
-        """Settings and schedules go by a group's position."""
-        group_of = {name: number for number, names in enumerate(saved) for name in names}
-        for number, names in enumerate(members := self._members()):
-            were = {group_of[name] for name in names if name in group_of}
-            if were and number not in were and len(saved) == len(members):
-                raise ValueError(
-                    f"parameter group {number}, with {names[0]}, is group {min(were)} in the "
-                    "checkpoint; build the groups in the saved order, and load again"
-                )
-
-    def _restore_groups(self, saved: list[dict[str, Any]] | None, keep_rates: bool) -> None:
-        if self.optimizer is None or saved is None:
-            return
-        if len(saved) != len(self.optimizer.param_groups):
-            logger.warning(
-                "the checkpoint has other parameter groups, so these keep their settings"
-            )
-            return
-        if isinstance(self.lr_scheduler, Schedule):
-            self.lr_scheduler.note_groups()
-        for group, options in zip(self.optimizer.param_groups, saved, strict=True):
-            # Two classes with the same kernel, such as two kinds of AdamW, differ in their keys.
-            keys = options.keys() if self._parts.foreign else options.keys() & group.keys()
-            kept = {"lr", "initial_lr"} if keep_rates else set()
-            group.update({key: options[key] for key in keys - kept})
-
-    def _restore_scheduler(self, saved: list[Any] | None, steps: int) -> None:
-        scheduler = self.lr_scheduler
-        if saved is not None and saved[0] == type(scheduler).__name__:
-            scheduler.load_state_dict(saved[1])
-        elif isinstance(scheduler, Schedule):
-            scheduler.step(steps - 1)
-        elif scheduler is not None:
-            logger.warning(f"the checkpoint has no state for {type(scheduler).__name__}")
-
-
-def _kept(state: dict[str, Any]) -> dict[str, Any]:
-    """Of a scheduler's. A function is part of the script, not of the state."""
-    return {key: value for key, value in state.items() if not callable(value)}
 
 
 def _hugging_face_files(model: nn.Module) -> dict[str, bytes]:
