@@ -21,6 +21,7 @@ from twins import (
     BF16,
     DEVICE,
     FP16,
+    SGD,
     adamw,
     assert_follows,
     assert_same_bits,
@@ -376,3 +377,46 @@ def test_a_window_goes_on_at_another_world_size_and_mesh(transport):
     for engine in (first, again):
         step(engine, mlp_loss, range(4, 8))
         twin.check(engine)
+
+
+@on_ranks(2)
+def test_a_loaded_window_is_as_live_and_as_safe_as_the_saved_one(transport):
+    def clip(engine):
+        assert nn.utils.clip_grad_norm_(engine.parameters(), 0.01) > 0.01
+
+    def last_pass(engine):
+        engine.module.zero_grad()
+        engine.set_gradient_accumulation_boundary(True)
+        engine.backward(mlp_loss(engine, 2 + rank()))
+
+    for accumulation, go_on in [(1, clip), (2, last_pass)]:
+        settings = config(transport, gradient_accumulation_steps=accumulation)
+        first, second = (pair(mlp, settings)[0] for _ in range(2))
+        if go_on is last_pass:
+            first.set_gradient_accumulation_boundary(False)
+        first.backward(mlp_loss(first, rank()))
+        with shared_folder() as folder:
+            first.save_checkpoint(folder)
+            second.load_checkpoint(folder)
+        for engine in (first, second):
+            go_on(engine)
+            engine.step()
+        assert_same_bits(second.state_dict(), first.state_dict())
+
+
+@on_ranks(2)
+def test_a_micro_step_that_awaits_its_step_counts_at_another_world_size():
+    alone = [dist.new_group([0]), dist.new_group([1])][rank()]
+    first, twin = pair(mlp, config("auto", gradient_accumulation_steps=2))
+    first.backward(mlp_loss(first, rank()))
+    settings = config("auto", gradient_accumulation_steps=4, optimizer=SGD)
+    second = zeroshard.initialize(model=mlp(), config=settings, process_group=alone)[0]
+    with shared_folder() as folder:
+        first.save_checkpoint(folder)
+        second.load_checkpoint(folder)
+    second.step()
+    for batch in (2, 3):
+        second.backward(mlp_loss(second, batch))
+        second.step()
+    twin.step(mlp_loss, range(4))
+    twin.check(second)

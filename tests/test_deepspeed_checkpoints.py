@@ -138,3 +138,19 @@ def test_other_folders_and_urls_are_refused():
         for url in ("s3://bucket/x", Path("gs://bucket/x")):
             with pytest.raises(RuntimeError, match=r"is a URL.*mount"):
                 call(url)
+
+
+@on_ranks(2, standing_in=True)
+def test_groups_count_as_deepspeeds_do():
+    import deepspeed
+
+    def with_groups(order):
+        model = Net(1)
+        params = [[model.embed.weight, model.mix.weight], [model.mix.bias, model.head.bias], []]
+        optimizer = torch.optim.AdamW([{"params": params[number]} for number in order])
+        return deepspeed.initialize(model=model, optimizer=optimizer, config={})[0]
+
+    (engine := with_groups([0, 2, 1])).load_checkpoint(FIXTURES / "3-fp32")
+    assert [group["weight_decay"] for group in engine.optimizer.param_groups] == [0.1, 0]
+    with pytest.raises(ValueError, match="build the groups in the saved order"):
+        with_groups([1, 0]).load_checkpoint(FIXTURES / "3-fp32")

@@ -38,6 +38,7 @@ def test_foreign_state_may_be_read_written_and_loaded(transport, stage, layout):
     file = io.BytesIO()
     if rank() == 1:
         torch.save(engine.optimizer.state_dict(), file)
+    engine.state_dict()  # in which rank 0 serves that, with any version of PyTorch
     saved, want = (
         torch.load(io.BytesIO(from_all_ranks(file.getvalue())[1])),
         twin.optimizer.state_dict(),

@@ -310,6 +310,10 @@ impl Engine {
         self.call(py, async move |state| state.engine.meet(&call, problem).await)
     }
 
+    fn is_window_begun(&self, py: Python<'_>) -> PyResult<bool> {
+        self.local(py, |engine| engine.is_window_begun())
+    }
+
     fn end_gathered(&self, py: Python<'_>, params: Vec<usize>) -> PyResult<Reply> {
         self.call(py, async move |state| state.engine.end_gathered(params).await)
     }

@@ -150,6 +150,14 @@ class Checkpoint:
     def skipped_steps(self) -> int:
         return int(self._model["skipped_steps"])
 
+    def members(self) -> list[list[str]]:
+        """The names of each group's parameters."""
+        groups: dict[int, list[str]] = {}
+        for name, param in self.params.items():
+            if param.group is not None:
+                groups.setdefault(id(param.group), []).append(name)
+        return list(groups.values())
+
     def client_state(self) -> dict[str, Any]:
         return copy.deepcopy({k: v for k, v in self._model.items() if k not in _OWN_KEYS})
 

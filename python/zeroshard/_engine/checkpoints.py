@@ -129,6 +129,8 @@ class CheckpointCalls(TrainingValues):
 
         path, contents, schedule_steps = loaded
         parts.backward.gradients.forget()
+        if parts.core.is_window_begun():
+            parts.backward.gradients.show()
         if parts.updating is not None:
             parts.updating.state.refresh()
         if parts.fp8 is not None:

@@ -83,6 +83,10 @@ def initialize(
         own_optimizer = None if "BuiltIn" in settings["optimizer"] else type(optimizer).__name__
     if optimizer is not None:
         _optimizer.check_fresh(optimizer)
+        # As DeepSpeed does, whose schedulers' states have no entry for them. One may already have.
+        groups = optimizer.param_groups
+        if standing_in and not any("initial_lr" in group for group in groups):
+            groups[:] = [group for group in groups if group["params"]] or groups
     if own_optimizer and optimizer is not None:
         own_optimizer += f"; rates {[group.get('lr') for group in optimizer.param_groups][:4]}"
     scheduler, own_schedule = _scheduler(lr_scheduler, checked, optimizer)

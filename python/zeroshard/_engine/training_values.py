@@ -48,7 +48,7 @@ class TrainingValues(Getters):
         if state and position in state and hasattr(own, "load_state_dict"):
             values["scheduler"] = [type(own).__name__, _kept(state)]
         steps = other.steps * self.gradient_accumulation_steps()
-        return values | {"groups": groups, "micro_steps": steps}
+        return values | {"groups": groups, "members": other.members(), "micro_steps": steps}
 
     def _members(self) -> list[list[str]]:
         """The names of each group's parameters."""

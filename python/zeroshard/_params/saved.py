@@ -96,6 +96,7 @@ def saving_parameters_themselves() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(_pack, _unpack)
 
 
+@torch.compiler.disable
 def _pack(tensor: Tensor) -> _Saved:
     weight: Any = tensor if issubclass(type(tensor), ShardedParameter) else tensor._base
     if issubclass(type(weight), ShardedParameter) and type(weight._zeroshard) is EngineHandle:
@@ -117,6 +118,7 @@ def _pack(tensor: Tensor) -> _Saved:
 vars(_pack).update(_checkpoint_internal=True, _user_hooks=None)
 
 
+@torch.compiler.disable
 def _unpack(saved: _Saved) -> Tensor:
     tensor, version, handle, geometry, lent = saved
     # Autograd makes this check only for tensors that it saved without hooks.

@@ -69,6 +69,9 @@ pub struct SavedWindow {
     pub micro_steps: usize,
     /// The backward passes since.
     pub passes: usize,
+    /// The caller's own word on whether the micro-step under way is the last, if it gave one.
+    #[serde(default)]
+    pub boundary: Option<bool>,
     /// Whether a pass had no weight.
     pub plain: bool,
     /// The sum of the passes' weights on all ranks, if they had any.

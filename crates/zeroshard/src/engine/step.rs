@@ -55,6 +55,11 @@ impl Engine {
         self.passes(|passes| passes.window.is_boundary())
     }
 
+    /// Whether this rank has begun an accumulation window.
+    pub fn is_window_begun(&self) -> bool {
+        self.passes(|passes| passes.window.is_begun())
+    }
+
     /// Overrides the count of micro-steps from now on.
     pub fn set_boundary(&self, is_boundary: bool) {
         self.passes(|passes| passes.window.forced_boundary = Some(is_boundary));

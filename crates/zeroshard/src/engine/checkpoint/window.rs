@@ -22,6 +22,7 @@ impl Engine {
             accumulation: self.batch.accumulation,
             micro_steps: pass.micro_step,
             passes: pass.repeat,
+            boundary: self.passes(|passes| passes.window.forced_boundary),
             plain: all.iter().any(|rank| rank.0.plain),
             weight: sum(all.iter().map(|rank| rank.0.given).collect()),
             loss: sum(all.iter().map(|rank| rank.2).collect()).filter(|loss| loss.is_finite()),
@@ -40,7 +41,9 @@ impl Engine {
     ) -> Option<SavedWindow> {
         let saved = manifest.window.as_ref().filter(|_| options.loads_optimizer())?;
         let (old, new) = (manifest.files.len(), self.world.size());
-        let batches = saved.micro_steps.saturating_mul(old);
+        // A micro-step that still awaits its `step` has had its batches too.
+        let open = usize::from(saved.passes > 0 && saved.boundary.is_none());
+        let batches = (saved.micro_steps + open).saturating_mul(old);
         let is_alike = saved.accumulation.checked_mul(old) == Some(self.batch.accumulation * new)
             && batches.is_multiple_of(new)
             && self.scaler_from(manifest).scale == manifest.scaler.scale;
@@ -58,7 +61,7 @@ impl Engine {
             self.groups[*param].is_some() && has_gradient.contains(&*saved.name)
         });
         let params = params.map(|&(param, _)| param).collect();
-        Some(SavedWindow { micro_steps: batches / new, params, ..saved.clone() })
+        Some(SavedWindow { micro_steps: batches / new - open, params, ..saved.clone() })
     }
 
     /// Once the sums are in place. Rank 0 takes what the ranks will add up.
@@ -69,7 +72,9 @@ impl Engine {
             (window.pass.micro_step, window.pass.repeat) = (saved.micro_steps, saved.passes);
             window.share =
                 Share { plain: saved.plain, given: saved.weight.map(own), joined: false };
-            (window.has_passes, window.loss) = (saved.passes > 0, saved.loss.map(own));
+            // Passes that the caller has called not the last are safe from `zero_grad`.
+            window.has_passes = saved.passes > 0 && saved.boundary != Some(false);
+            window.loss = saved.loss.map(own);
             passes.overflowed = saved.overflowed;
             passes.ledger.restore(&saved.params);
         });
