@@ -58,7 +58,8 @@ def test_groups_may_change_between_steps(transport, stage, keys):
         (adamw, (add_group, remove)),
         (adamw, [append]),
         (rmsprop, [add_group]),
-        (adagrad, [add_group]),
+        # In older versions PyTorch's own can't step a group that was added.
+        (adagrad, [add_group] if torch.__version__ >= (2, 16) else []),
     ]:
         engine, twin = pair(
             frozen_first_layer, config(transport, stage, **keys), of_last_layer(make)

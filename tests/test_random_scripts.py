@@ -38,7 +38,10 @@ OPTIMIZERS = [
     sgd,
     partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1),
     partial(optim.RMSprop, lr=0.01, eps=1e-2),
-    partial(optim.Adagrad, lr=0.05, eps=1e-2, weight_decay=0.1),
+    # In older versions PyTorch's own can't step a group that was added.
+    partial(optim.Adagrad, lr=0.05, eps=1e-2, weight_decay=0.1)
+    if torch.__version__ >= (2, 16)
+    else sgd,
     partial(optim.NAdam, lr=0.01, eps=1e-2),
 ]
 
@@ -218,6 +221,8 @@ class Script:
 
 
 def is_ours(error):
+    if "was overwritten; clone it" in str(error):  # which an older PyTorch raises for us
+        return True
     return "zeroshard" in traceback.extract_tb(error.__traceback__)[-1].filename.split(os.sep)[-3:]
 
 

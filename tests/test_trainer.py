@@ -14,6 +14,8 @@ import twins
 from ranks import on_ranks
 from twins import assert_follows, assert_same_bits, shared_folder
 
+pytest.importorskip("transformers", "5.27")
+
 STEPS, BATCH = 6, 8
 RUNS = {
     "full": {},

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _core
 from .._executors.base import Executor
+from .._params import marks
 from .._params.weights import Weights
 from .optimizer import Group, options, original_class
 from .reductions import Reductions
@@ -232,13 +233,25 @@ def _settings(group: Group) -> Group:
 
 def step(optimizer: Optimizer, **arguments: Any) -> None:
     """Without the step hooks, which are for the script's own optimizer."""
+    if isinstance(optimizer, torch.optim.Adagrad):
+        _start_adagrad(optimizer)
     method: Any = type(optimizer).step
     (method.__wrapped__ if getattr(method, "hooked", False) else method)(optimizer, **arguments)
 
 
+def _start_adagrad(optimizer: Optimizer) -> None:
+    """In older versions of PyTorch, only its constructor makes a parameter's state."""
+    for group in optimizer.param_groups:
+        for param in (p for p in group["params"] if p.grad is not None and not optimizer.state[p]):
+            count = torch.zeros((), device=param.device if group.get("fused") else "cpu")
+            start = torch.full_like(param, group["initial_accumulator_value"])
+            optimizer.state[param].update(step=count, sum=start)
+
+
 def attributes(param: Tensor) -> dict[str, Any]:
     """What a script has noted on a parameter for its optimizer, such as a factor for the rate."""
-    return {key: value for key, value in vars(param).items() if key != "_zeroshard"}
+    ours = ("_zeroshard", *marks.NAMES)
+    return {key: value for key, value in vars(param).items() if key not in ours}
 
 
 def fields(optimizer: Optimizer) -> dict[str, Any]:

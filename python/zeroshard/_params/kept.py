@@ -65,8 +65,10 @@ class KeptParams:
         ]
         if assigned:
             self._check_untied()
-        for index in assigned:
-            self._take_assigned(index)
+        # All are read first, since in a swap each is another's old `data`.
+        old = {self.views[index].data_ptr() for index in assigned}
+        for index, value in [(index, self._assigned(index, old)) for index in assigned]:
+            self._take(index, value)
 
         watched = []
         for region in self._regions:
@@ -96,8 +98,7 @@ class KeptParams:
             if (other := first.setdefault(self._params[index].data_ptr(), index)) != index:
                 raise tie_error(self._names[other], self._names[index])
 
-    def _take_assigned(self, index: int) -> None:
-        """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
+    def _assigned(self, index: int, addresses: set[int]) -> Tensor:
         param, old, name = self._params[index], self.views[index], self._names[index]
         value = held_on(old.device, param.data)
         if (value.shape, value.dtype, value.device) != (old.shape, old.dtype, old.device):
@@ -105,7 +106,15 @@ class KeptParams:
                 f"the parameter {name} changed its shape, dtype or device after initialize; "
                 "change the model before initialize"
             )
-        storage, value = old.untyped_storage(), value.clone()
+        return value.clone() if value.untyped_storage().data_ptr() in addresses else value
+
+    def _take(self, index: int, value: Tensor) -> None:
+        """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
+        param, storage, name = (
+            self._params[index],
+            self.views[index].untyped_storage(),
+            self._names[index],
+        )
         if hasattr(storage, "_swap_data_ptr_"):
             storage._swap_data_ptr_(storage.clone())
         else:

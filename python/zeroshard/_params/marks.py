@@ -11,6 +11,7 @@ from torch import Tensor
 from .._bridge.libraries import standing_in
 
 _NAMES = ("ds_id", "ds_status", "ds_numel", "ds_shape", "ds_persist", "ds_active_sub_modules")
+NAMES = (*_NAMES, "partition_numel")
 _ids = count()
 
 
@@ -31,7 +32,7 @@ def mark(param: Tensor, ranks: int, stays_whole: bool) -> None:
 
 
 def unmark(param: Tensor) -> None:
-    for name in (*_NAMES, "partition_numel"):
+    for name in NAMES:
         vars(param).pop(name, None)
 
 

@@ -28,7 +28,7 @@ class Trainer(Saving):
     """
 
     def __init__(self, *args: Any, zeroshard_config: ConfigLike, **kwargs: Any) -> None:
-        check_versions({"transformers": "5.0"})
+        check_versions({"transformers": "5.27"})
         self.engine = None
         self._given_config = read_config(zeroshard_config)
         super().__init__(*args, **kwargs)
