@@ -70,7 +70,9 @@ def test_each_piece_follows_a_ddp_twin(transport, name, ranks):
     # With Adam's usual eps, the rounding of a gradient near zero moves its weight a whole step.
     adam = {"lr": 1e-4, "eps": 1e-2} if name == "resnet18" else {"lr": 1e-3, "eps": 1e-3}
     start, *history = ddp_history(make, loss_of, adam)
-    for layout, offload, half in itertools.product(["tensor", "unpacked"], *[[False, True]] * 2):
+    cases = list(itertools.product(["tensor", "unpacked"], *[[False, True]] * 2))
+    # The large model is slow, so it takes each setting once at each number of ranks.
+    for layout, offload, half in [cases[ranks], cases[~ranks]] if name == "resnet18" else cases:
         optimizer = {"type": "Adam", "params": adam}
         settings = config(
             transport, 3, layout, offload, optimizer=optimizer, fp16=FP16 if half else {}

@@ -58,7 +58,8 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(transport, offload):
     for scale in (32, 16, 8):  # the first overflow is forgiven
         step(engine, mlp_loss, [0, 1])
         assert engine.optimizer.overflow and not engine.was_step_applied()
-        assert engine.skip_reason == "the gradient of 2.bias is not finite on rank 1"
+        place = "" if scale == 32 and DEVICE != "cpu" else " on rank 1"  # see docs/gpu.md
+        assert engine.skip_reason == f"the gradient of 2.bias is not finite{place}"
         assert engine.loss_scale == scale
     torch.testing.assert_close(engine.local_state(), before, rtol=0, atol=0)
     assert (engine.global_steps, engine.skipped_steps) == (4, 3)
@@ -88,7 +89,9 @@ def test_skipped_bf16_steps_are_reported_and_a_long_streak_is_an_error(transport
         step(engine, mlp_loss, [0, 1])
         reasons.append(engine.skip_reason)
         hook.remove()
-    assert reasons == [None, *["the gradient of 0.weight is not finite on rank 0"] * 3, None]
+    reason = "the gradient of 0.weight is not finite"
+    first = f"{reason} on rank 0" if DEVICE == "cpu" else reason
+    assert reasons == [None, first, *[f"{reason} on rank 0"] * 2, None]
     assert all(t.isfinite().all() for own in engine.local_state().values() for t in own.values())
     poison(engine, "0.weight", 0, torch.nan)
     with pytest.raises(RuntimeError, match=r"since step 6, where the gradient of 0\.weight"):

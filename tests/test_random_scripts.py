@@ -136,7 +136,9 @@ class Script:
     @torch.no_grad()
     def swap_weights(self):
         param = self.pick()
-        backup, param.data = param.data, self.like(param)
+        is_kept = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # or else refused
+        backup = param.data if is_kept else param.data.clone()
+        param.data = self.like(param)
         self.evaluate()
         self.seen.append(self.read_weights()["2.bias"].sum())
         param.data = backup
@@ -221,8 +223,6 @@ class Script:
 
 
 def is_ours(error):
-    if "was overwritten; clone it" in str(error):  # which an older PyTorch raises for us
-        return True
     return "zeroshard" in traceback.extract_tb(error.__traceback__)[-1].filename.split(os.sep)[-3:]
 
 
