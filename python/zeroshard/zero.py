@@ -64,8 +64,8 @@ class Init(ContextDecorator):
         self._construction: Construction | None = None
         if not enabled:
             return
-        for name in (name for name, v in {"mpu": mpu, **parallelism}.items() if v is not None):
-            raise ValueError(f"zeroshard's zero.Init doesn't support {name}; leave it out")
+        if asked := [name for name, v in {"mpu": mpu, **parallelism}.items() if v is not None]:
+            raise ValueError(f"zeroshard's zero.Init doesn't support {asked[0]}; leave it out")
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype!r}; only fp32, bf16 and fp16 can train")
         given = config_dict_or_path if config_dict_or_path is not None else config

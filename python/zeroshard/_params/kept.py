@@ -110,11 +110,8 @@ class KeptParams:
 
     def _take(self, index: int, value: Tensor) -> None:
         """After ``param.data = value``. The script may still have the old ``data`` as a backup."""
-        param, storage, name = (
-            self._params[index],
-            self.views[index].untyped_storage(),
-            self._names[index],
-        )
+        param, name = self._params[index], self._names[index]
+        storage = self.views[index].untyped_storage()
         if hasattr(storage, "_swap_data_ptr_"):
             storage._swap_data_ptr_(storage.clone())
         else:

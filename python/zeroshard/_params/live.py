@@ -213,9 +213,8 @@ def _unscale(_: str, tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tens
 
 def _to(_: str, tensor: LiveTensor, *targets: Any, **options: Any) -> Tensor:
     """Lightning moves every moment to the CPU after a run, which would gather them all."""
-    is_move = [type(t) is torch.device and t.type for t in targets] == [
-        "cpu"
-    ] and options.keys() <= {"non_blocking"}
+    devices = [type(target) is torch.device and target.type for target in targets]
+    is_move = devices == ["cpu"] and options.keys() <= {"non_blocking"}
     if not (is_move and getattr(tensor, "is_moment", False) and standing_in()):
         raise NeedsElements
     return tensor

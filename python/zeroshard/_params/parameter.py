@@ -56,6 +56,8 @@ class Handle(ABC):
 
     owner: Owner
     name: str
+    # What the last state dict got for it.
+    deferred: weakref.ref[Deferred] | None = None
 
     @abstractmethod
     def parameter(self) -> nn.Parameter: ...
@@ -172,11 +174,12 @@ class Deferred(Tensor):
     @classmethod
     def of(cls, param: ShardedParameter) -> Deferred:
         # A tied weight's keys share one, so that they still share memory once it is gathered.
-        if type(earlier := vars(param._zeroshard).get("deferred", lambda: None)()) is cls:
+        handle = param._zeroshard
+        if handle.deferred is not None and isinstance(earlier := handle.deferred(), cls):
             return earlier
-        like = placeholder(param._zeroshard.name, list(param.shape), param.dtype, param.device)
+        like = placeholder(handle.name, list(param.shape), param.dtype, param.device)
         tensor = Tensor._make_subclass(cls, like)
-        tensor._param, vars(param._zeroshard)["deferred"] = param, weakref.ref(tensor)
+        tensor._param, handle.deferred = param, weakref.ref(tensor)
         return tensor
 
     @classmethod

@@ -96,7 +96,8 @@ class ShardedParams:
                     self._ties.append((other, handle))
 
     def check_untied(self) -> None:
-        for first, second in self._ties:
+        if self._ties:
+            first, second = self._ties[0]
             raise tie_error(first.name, second.name)
 
     def sync_writes(self, handles: Iterable[EngineHandle]) -> None:

@@ -19,7 +19,7 @@ use super::shard::{ShardReader, ShardWriter};
 use super::{SaveOptions, list};
 use crate::error::{Error, Result};
 
-/// A file with the latest tag, for tools that were written for DeepSpeed. No load reads it.
+/// A file with the latest tag, for tools that were written for DeepSpeed.
 const LATEST: &str = "latest";
 
 /// A checkpoint whose files are being written.
