@@ -18,6 +18,7 @@ LABELS = {
     "zeroshard-0": "zeroshard, stage 0",
     "zeroshard-3-gloo": "zeroshard, stage 3 over gloo",
     "zeroshard-3-clip": "stage 3 with clip_grad_norm_",
+    "zeroshard-3-rescue": "stage 3 with a rescue",
     "alone": "forward and backward alone",
     "ddp": "DDP, fused AdamW",
     "ddp-zero": "DDP, ZeroRedundancyOptimizer",

@@ -3,6 +3,7 @@
 A contender takes a model, and returns the function that trains it on one batch.
 """
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -89,10 +90,16 @@ def engine_loop(
     return step
 
 
+def with_rescue(model: nn.Module, bf16: bool) -> Step:
+    folder = f"{tempfile.gettempdir()}/zeroshard-benchmark"
+    return engine_loop("zeroshard", 3, model, bf16, zeroshard={"rescue": folder})
+
+
 CONTENDERS: dict[str, Callable[[nn.Module, bool], Step]] = {
     **{f"zeroshard-{stage}": partial(engine_loop, "zeroshard", stage) for stage in (3, 2, 1, 0)},
     "zeroshard-3-gloo": partial(engine_loop, "zeroshard", 3, zeroshard={"transport": "torch"}),
     "zeroshard-3-clip": partial(engine_loop, "zeroshard", 3, clips_itself=True),
+    "zeroshard-3-rescue": with_rescue,
     "alone": alone,
     "ddp": ddp,
     "ddp-zero": partial(ddp, sharded_optimizer=True),

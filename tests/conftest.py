@@ -2,6 +2,7 @@ import os
 
 import pytest
 import ranks
+from forks import Forks
 
 ON_GPU = ranks.TARGET != "cpu"
 if ranks.TARGET != "cuda":
@@ -31,6 +32,14 @@ def models(tmp_path_factory):
 
     write_models(folder := tmp_path_factory.mktemp("models"))
     return folder
+
+
+@pytest.fixture(scope="session")
+def forks():
+    if ranks.TARGET == "cuda":
+        pytest.skip("these jobs use more ranks than there may be GPUs")
+    yield (server := Forks())
+    server.close()
 
 
 def pytest_sessionfinish():

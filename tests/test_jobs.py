@@ -82,6 +82,15 @@ def test_a_job_that_loses_ranks_starts_again_and_ends_alike(launcher, transport,
     assert_same_bits(read(tmp_path / "saves"), read(tmp_path / "calm/saves"))
 
 
+@pytest.mark.parametrize("code", [0, 1])
+def test_a_rank_that_exits_before_the_ranks_meet_is_named(code, tmp_path):
+    script = f'[ $RANK = 1 ] && exit {code}; exec "$@"'
+    result = run(
+        *LAUNCH, 2, "--", "sh", "-c", script, "sh", sys.executable, JOB, "auto", "none", tmp_path
+    )
+    assert result.returncode != 0 and re.search("rank 1 (exited|failed)", result.stdout)
+
+
 def test_slurms_tasks_do_not_each_train_alone(tmp_path):
     result = run("env", "SLURM_STEP_NUM_TASKS=2", sys.executable, JOB, "auto", "none", tmp_path)
     assert result.returncode != 0 and "Slurm started 2 tasks" in result.stdout

@@ -132,7 +132,9 @@ impl<'a, M: Module> Builder<'a, M> {
         adopt.result?;
         lock(&shared.core).publish(CALL, &all).block_on()?;
         shared.refresh()?;
-        Ok(Engine::from_parts(Arc::new(shared), template, entries))
+        let shared = Arc::new(shared);
+        crate::rescue::on_sigterm(&shared)?;
+        Ok(Engine::from_parts(shared, template, entries))
     }
 
     fn hypers(&self) -> Result<Vec<Hyper>> {

@@ -19,6 +19,9 @@ use crate::weights::burn_dtype;
 const CLIENT_STATE: &str = "client_state";
 const SEED: &str = "burn.seed";
 
+/// A client state, and files by name.
+pub(crate) type Carried = (Value, BTreeMap<String, Vec<u8>>);
+
 /// What [`Engine::load_checkpoint`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -42,7 +45,7 @@ impl<M: Module> Engine<M> {
     /// Saves the training state to a sub-folder of `folder`, and returns its path. `client_state` is
     /// whatever else a resumed run needs, such as its place in the data.
     ///
-    /// Every rank must call it, between two accumulation windows. A save that fails or is killed
+    /// Every rank must call it. A save that fails or is killed
     /// leaves the earlier checkpoints as they were.
     ///
     /// ```no_run
@@ -73,16 +76,28 @@ impl<M: Module> Engine<M> {
         client_state: Value,
         files: &BTreeMap<String, Vec<u8>>,
     ) -> Result<PathBuf> {
-        let seed = self.random_state().to_le_bytes();
-        let seed = Tensor { dtype: TensorType::U8, shape: vec![8], bytes: seed[..].into() };
-        let extras = Extras {
-            per_rank: [(SEED.into(), seed)].into(),
-            shared: lock(&self.shared.core).fp8_tensors(),
+        let seed = self.random_state();
+        let shared = lock(&self.shared.core).fp8_tensors();
+        let extras = Extras { shared, ..self.extras(seed, (client_state, files.clone())) };
+        let saved = lock(&self.shared.core).save_checkpoint(folder, options, &extras).block_on();
+        self.shared.or_rescue(saved)
+    }
+
+    /// Gives a rescue a client state and files.
+    #[doc(hidden)]
+    pub fn carry_in_rescue(&mut self, client_state: Value, files: BTreeMap<String, Vec<u8>>) {
+        self.carried = (client_state, files);
+    }
+
+    fn extras(&self, seed: u64, (client_state, files): Carried) -> Extras<'static> {
+        let bytes = seed.to_le_bytes().to_vec().into();
+        Extras {
+            per_rank: [(SEED.into(), Tensor { dtype: TensorType::U8, shape: vec![8], bytes })]
+                .into(),
             values: [(CLIENT_STATE.into(), client_state)].into(),
-            files: files.iter().map(|(name, bytes)| (name.clone(), bytes.into())).collect(),
+            files: files.into_iter().map(|(name, bytes)| (name, bytes.into())).collect(),
             ..self.module_extras()
-        };
-        lock(&self.shared.core).save_checkpoint(folder, options, &extras).block_on()
+        }
     }
 
     /// Waits for a save in the [background](SaveOptions::async_save), and returns its outcome. Every
@@ -90,7 +105,8 @@ impl<M: Module> Engine<M> {
     ///
     /// The next save or load waits too. So does dropping the engine, but that can only log a failure.
     pub fn wait_for_checkpoint(&mut self) -> Result<()> {
-        lock(&self.shared.core).wait_for_checkpoint().block_on()
+        let outcome = lock(&self.shared.core).wait_for_checkpoint().block_on();
+        self.shared.or_rescue(outcome)
     }
 
     /// Loads a checkpoint from `folder`, whatever world size, stage, layout or precision saved it.
@@ -184,8 +200,14 @@ impl<M: Module> Engine<M> {
 
     /// Burn's generator can be seeded but not read. So every step ends by seeding it from itself,
     /// which makes its state a number that a checkpoint can hold.
-    pub(crate) fn mark_random_state(&mut self) {
-        self.reseed(draw_seed(self.device()));
+    pub(crate) fn mark_step(&mut self) -> Result<()> {
+        let seed = draw_seed(self.device());
+        self.reseed(seed);
+        if !lock(&self.shared.core).has_rescue() {
+            return Ok(());
+        }
+        let extras = self.extras(seed, self.carried.clone());
+        lock(&self.shared.core).mark(extras)
     }
 
     /// The seed that the generator goes on from. If nothing was drawn since the last step it is that

@@ -10,6 +10,7 @@ use zeroshard::{Config, Error, MemoryReport, Result, StepReport, World};
 
 use crate::block::{Pass, Tape};
 use crate::builder::Builder;
+use crate::checkpoint::Carried;
 use crate::fp8::Fp8Scaling;
 use crate::survey::{Each, Entry, map};
 use crate::weights::{Scope, Shared};
@@ -27,6 +28,8 @@ pub struct Engine<M> {
     pub(crate) tape: Tape,
     /// What Burn's generator was seeded with at the last step, save or load.
     pub(crate) seed: Option<u64>,
+    /// What a rescue holds beside the training state.
+    pub(crate) carried: Carried,
 }
 
 impl<M: Module> Engine<M> {
@@ -41,7 +44,14 @@ impl<M: Module> Engine<M> {
     }
 
     pub(crate) fn from_parts(shared: Arc<Shared>, template: M, entries: Vec<Entry>) -> Self {
-        Self { shared, template, entries, tape: Tape::default(), seed: None }
+        Self {
+            shared,
+            template,
+            entries,
+            tape: Tape::default(),
+            seed: None,
+            carried: Carried::default(),
+        }
     }
 
     /// Runs a training forward pass, and returns what `run` returns.
@@ -49,7 +59,7 @@ impl<M: Module> Engine<M> {
     /// A sharded weight is gathered when `run` first reads it. Outside a [block](Pass::block) it
     /// then stays until the next [`step`](Self::step). Don't keep clones of the module past `run`.
     pub fn forward<T>(&mut self, run: impl FnOnce(&M, &Pass) -> T) -> Result<T> {
-        let (output, tape) = self.run(self.template.clone(), true, run)?;
+        let (output, tape) = self.shared.or_rescue(self.run(self.template.clone(), true, run))?;
         self.tape.leaves.extend(tape.leaves);
         self.tape.blocks.extend(tape.blocks);
         self.tape.exits.extend(tape.exits);
@@ -58,7 +68,7 @@ impl<M: Module> Engine<M> {
 
     /// Runs a forward pass on the module's [`valid`](Module::valid) form: no autodiff, no dropout.
     pub fn evaluate<T>(&self, run: impl FnOnce(&M, &Pass) -> T) -> Result<T> {
-        Ok(self.run(self.template.valid(), false, run)?.0)
+        Ok(self.shared.or_rescue(self.run(self.template.valid(), false, run))?.0)
     }
 
     fn run<T>(
@@ -78,13 +88,15 @@ impl<M: Module> Engine<M> {
 
     /// Adds the gradients of `loss`, a mean over this rank's micro-batch, to the coming step.
     pub fn backward(&mut self, loss: Tensor<1>) -> Result<()> {
-        self.differentiate(loss, Weight::Plain)
+        let outcome = self.differentiate(loss, Weight::Plain);
+        self.shared.or_rescue(outcome)
     }
 
     /// Like [`backward`](Self::backward), for a step that is the weighted mean over ranks and
     /// micro-batches. With a mean loss per token, `weight` is the number of tokens.
     pub fn backward_weighted(&mut self, loss: Tensor<1>, weight: f64) -> Result<()> {
-        self.differentiate(loss, Weight::Given(weight))
+        let outcome = self.differentiate(loss, Weight::Given(weight));
+        self.shared.or_rescue(outcome)
     }
 
     fn differentiate(&mut self, loss: Tensor<1>, weight: Weight) -> Result<()> {
@@ -127,6 +139,12 @@ impl<M: Module> Engine<M> {
     }
 
     fn advance(&mut self, joined: bool) -> Result<Option<StepReport>> {
+        let shared = Arc::clone(&self.shared);
+        let _stepping = lock(&shared.stepping);
+        shared.or_rescue(self.take_step(joined))
+    }
+
+    fn take_step(&mut self, joined: bool) -> Result<Option<StepReport>> {
         self.tape = Tape::default();
         let mut core = lock(&self.shared.core);
         if core.updaters().is_empty() {
@@ -140,7 +158,7 @@ impl<M: Module> Engine<M> {
             self.shared.refresh()?;
         }
         if report.is_some() {
-            self.mark_random_state();
+            self.mark_step()?;
         }
         Ok(report)
     }

@@ -47,6 +47,7 @@ mod builder;
 mod checkpoint;
 mod engine;
 mod fp8;
+mod rescue;
 mod state;
 mod survey;
 mod weights;

@@ -24,6 +24,8 @@ pub(crate) struct Shared {
     pub indices: HashMap<ParamId, usize>,
     pub devices: Vec<Device>,
     pub fp8: Arc<Mutex<Scales>>,
+    /// Held from the start of a step to its mark, which SIGTERM must not part.
+    pub stepping: Mutex<()>,
     /// The weights that stay whole between uses.
     kept: Mutex<Cache>,
     /// The first error in code that Burn gives no way to return one from.
@@ -52,6 +54,7 @@ impl Shared {
             indices,
             devices,
             fp8,
+            stepping: Mutex::default(),
             kept: Mutex::default(),
             failure: Mutex::default(),
         }

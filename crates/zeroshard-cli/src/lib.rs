@@ -90,11 +90,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Inspect { checkpoint } => inspect::run(&checkpoint),
         Command::Export(args) => export::run(&args).map(|()| 0),
         Command::Launch { ranks, max_restarts, command } => {
-            Ok(Launch { ranks, port: None, restarts: max_restarts }.run(|_| {
-                let mut rank = std::process::Command::new(&command[0]);
-                rank.args(&command[1..]);
-                rank
-            })?)
+            let launch = Launch { ranks, port: None, restarts: max_restarts };
+            Ok(launch.run_program(&command[0], &command[1..])?)
         }
     }
 }

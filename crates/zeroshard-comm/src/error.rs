@@ -11,6 +11,9 @@ pub enum Error {
     /// These ranks are alive, but did not arrive in time.
     #[error("{} did not arrive within {} s", name_ranks(.0), .1.as_secs_f64())]
     Late(Vec<usize>, Duration),
+    /// The user ended a wait.
+    #[error("an interrupt came")]
+    Interrupted,
     /// Another rank gave up, with this message.
     #[error("{0}")]
     Aborted(String),

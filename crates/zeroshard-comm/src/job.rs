@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::{Doing, Error, Result};
+use crate::presence::Process;
 use crate::shm::Shm;
 use crate::transport::Transport;
 
@@ -25,6 +26,16 @@ impl Key {
             .and_then(|mut source| source.read_exact(bytemuck::cast_slice_mut(&mut key)))
             .doing("read /dev/urandom")?;
         Ok(Self(key))
+    }
+
+    /// That of the job that our launcher started this process for.
+    pub(crate) fn from_env() -> Option<Self> {
+        std::env::var(KEY_VARIABLE).ok()?.parse().ok()
+    }
+
+    /// The job's name.
+    pub fn name(self) -> String {
+        format!("zeroshard-{:x}", self.0[0])
     }
 }
 
@@ -91,7 +102,9 @@ pub fn connect_from_env(timeout: Duration) -> Result<Box<dyn Transport>> {
     if let (None, Some(ranks)) = (std::env::var_os(KEY_VARIABLE), mpi_ranks()) {
         return Ok(Box::new(crate::mpi::Mpi::connect(ranks, timeout)?));
     }
-    Ok(Box::new(Shm::connect(Job::from_env()?, timeout)?))
+    let job = Job::from_env()?;
+    let processes = (0..job.size.min(MAX_RANKS)).map(|rank| Process { rank, pid: None });
+    Ok(Box::new(Shm::connect_watching(job, timeout, processes.collect())?))
 }
 
 /// The number of ranks, if an MPI launcher started this process.

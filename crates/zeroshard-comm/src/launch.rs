@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group, setsid};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -15,10 +15,15 @@ use signal_hook::iterator::Signals;
 
 use crate::error::{Doing, Result};
 use crate::job::{KEY_VARIABLE, Key, check_size, mpi_ranks};
+use crate::patience::Patience;
+use crate::presence::{self, Sign};
 
 const POLL: Duration = Duration::from_millis(10);
 /// After a rank fails, the others get this long to notice, and as long again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
+/// That time stands still for up to this long while a rank writes a rescue.
+const LONGEST_RESCUE: Duration = Duration::from_secs(1800);
+const RESTART_VARIABLE: &str = "TORCHELASTIC_RESTART_COUNT";
 const THREAD_VARIABLES: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
 
 /// Whether this process is a rank that [`launch`], `mpirun` or `srun` started.
@@ -30,11 +35,12 @@ pub fn is_rank() -> bool {
 ///
 /// The first signal is passed on, and ranks may take their time over it; a second kills them.
 pub fn launch(ranks: usize, program: &OsStr, args: &[OsString]) -> Result<u8> {
-    Launch { ranks, port: None, restarts: 0 }.run(|_| {
-        let mut command = Command::new(program);
-        command.args(args);
-        command
-    })
+    Launch { ranks, port: None, restarts: 0 }.run_program(program, args)
+}
+
+/// How often the launcher has started this job again.
+pub fn restarts_so_far() -> u32 {
+    std::env::var(RESTART_VARIABLE).ok().and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
 /// A job that [`launch`] can't describe.
@@ -48,6 +54,15 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// As [`launch`].
+    pub fn run_program(&self, program: &OsStr, args: &[OsString]) -> Result<u8> {
+        self.run(|_| {
+            let mut command = Command::new(program);
+            command.args(args);
+            command
+        })
+    }
+
     /// As [`launch`], with the command that `make` gives for each rank.
     pub fn run(&self, make: impl Fn(usize) -> Command) -> Result<u8> {
         check_size(self.ranks)?;
@@ -70,7 +85,7 @@ impl Launch {
         let (ranks, key, port) =
             (self.ranks, Key::random()?, self.port.map_or_else(free_port, Ok)?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut job = Ranks::new()?;
+        let mut job = Ranks::new(key)?;
         for rank in 0..ranks {
             let mut command = make(rank);
             let starting = format!("start {}", command.get_program().display());
@@ -79,7 +94,7 @@ impl Launch {
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
             command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
             command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
-            command.env("TORCHELASTIC_RESTART_COUNT", attempt.to_string());
+            command.env(RESTART_VARIABLE, attempt.to_string());
             let unset =
                 THREAD_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
             command.envs(unset.map(|name| (name, (cores / ranks).max(1).to_string())));
@@ -105,6 +120,7 @@ fn spawn_session(command: &mut Command) -> std::io::Result<Child> {
 }
 
 struct Ranks {
+    key: Key,
     children: Vec<Child>,
     /// A shell that kills every rank's process group once its input closes. That happens however
     /// the launcher ends, even by SIGKILL.
@@ -112,11 +128,12 @@ struct Ranks {
 }
 
 impl Ranks {
-    fn new() -> Result<Self> {
+    fn new(key: Key) -> Result<Self> {
         let mut reaper = Command::new("/bin/sh");
         reaper.args(["-c", "read -r groups; kill -s KILL -- $groups"]);
         reaper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self {
+            key,
             children: Vec::new(),
             reaper: spawn_session(&mut reaper).doing("start /bin/sh")?,
         })
@@ -142,7 +159,9 @@ impl Ranks {
     /// Returns the exit code, and whether a signal came.
     fn supervise(&mut self, signals: &mut Signals) -> Result<(u8, bool)> {
         let mut running: Vec<usize> = (0..self.children.len()).collect();
-        let mut failure: Option<(ExitStatus, Instant)> = None;
+        let mut failure: Option<(ExitStatus, Patience)> = None;
+        // Ranks that have yet to meet can tell by these that one will never come.
+        let (mut signs, mut excused) = (Vec::new(), Duration::ZERO);
         let mut escalation =
             [(GRACE, Signal::TERM), (2 * GRACE, Signal::KILL)].into_iter().peekable();
         let mut interrupted = false;
@@ -153,7 +172,9 @@ impl Ranks {
                 interrupted = true;
             }
             for rank in std::mem::take(&mut running) {
-                match self.children[rank].try_wait().doing("wait for a rank")? {
+                let status = self.children[rank].try_wait().doing("wait for a rank")?;
+                signs.extend(status.and_then(|_| Sign::show(&presence::ended(self.key, rank))));
+                match status {
                     None => running.push(rank),
                     Some(status) if !status.success() && failure.is_none() => {
                         if !interrupted {
@@ -162,13 +183,17 @@ impl Ranks {
                                 "zeroshard: rank {rank} failed ({status})"
                             );
                         }
-                        failure = Some((status, Instant::now()));
+                        failure = Some((status, Patience::default()));
                     }
                     Some(_) => {}
                 }
             }
-            let waited = failure.map_or(Duration::ZERO, |(_, since)| since.elapsed());
-            if let Some((_, signal)) = escalation.next_if(|(after, _)| waited > *after) {
+            let Some((_, patience)) = &mut failure else { continue };
+            let waited = patience.waited()?;
+            if running.iter().any(|&rank| Sign::is_shown(&presence::busy(self.key, rank))) {
+                excused = waited.min(LONGEST_RESCUE);
+            }
+            if let Some((_, signal)) = escalation.next_if(|(after, _)| waited > excused + *after) {
                 self.signal(signal);
             }
         }

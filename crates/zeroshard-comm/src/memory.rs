@@ -119,7 +119,7 @@ impl PeerMemory {
         unsafe { std::slice::from_raw_parts(self.address(range), range.len()) }
     }
 
-    fn address(&self, range: &Range<usize>) -> *const u8 {
+    pub(crate) fn address(&self, range: &Range<usize>) -> *const u8 {
         assert!(range.start <= range.end && range.end <= self.0.len(), "{range:?} is not mapped");
         self.0.as_ptr().wrapping_add(range.start)
     }

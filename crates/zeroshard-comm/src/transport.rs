@@ -56,6 +56,14 @@ pub trait Transport: Send {
     /// Tells the other ranks, as far as possible, that this one gives up and why.
     fn abort(&mut self, message: &str);
 
+    /// Whether this rank has heard that one gave up.
+    fn has_failed(&self) -> bool;
+
+    /// The ranks that are known to have ended.
+    fn gone(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// Waits for every rank.
     fn barrier(&mut self) -> Result<()> {
         self.all_gather(0)

@@ -213,11 +213,27 @@ impl Checkpoints {
         })
     }
 
+    fn mark(&self, py: Python<'_>, contents: Contents) -> PyResult<Reply> {
+        let extras = contents.into_extras();
+        self.0.get().call(py, async move |state| state.engine.mark(extras))
+    }
+
+    /// Gives what came of it. The script `has_written` to weights that the engine can't watch.
+    fn rescue(&self, py: Python<'_>, late: Contents, has_written: bool) -> PyResult<Reply> {
+        let late = late.into_extras();
+        self.0.get().call(py, async move |mut state| {
+            if has_written {
+                state.engine.note_write();
+            }
+            Ok(state.engine.rescue(late).await)
+        })
+    }
+
     /// Waits for a save in the background: with the other ranks, or at exit `alone`.
     fn wait(&self, py: Python<'_>, alone: bool) -> PyResult<Reply> {
         self.0.get().call(py, async move |mut state| {
             if alone {
-                state.engine.finish_saving()
+                state.engine.finish_saving().await
             } else {
                 state.engine.wait_for_checkpoint().await
             }

@@ -29,7 +29,16 @@ pub struct State {
     update: Option<Update>,
 }
 
+/// Each loss, with its pass's `weight` and `divided`.
+type Losses = Vec<(f64, Option<f64>, bool)>;
+
 impl State {
+    fn note_losses(&self, losses: Losses) {
+        for (loss, weight, divided) in losses {
+            self.engine.note_loss(loss, weight_of(weight, divided));
+        }
+    }
+
     fn update(&self) -> Result<&Update> {
         self.update.as_ref().ok_or_else(|| Error::Usage("no step is under way".into()))
     }
@@ -261,31 +270,18 @@ impl Engine {
         self.call(py, async |state| state.engine.zero_grad().await)
     }
 
-    fn note_losses(
-        &self,
-        py: Python<'_>,
-        losses: Vec<(f64, Option<f64>, bool)>,
-    ) -> PyResult<Reply> {
+    fn note_losses(&self, py: Python<'_>, losses: Losses) -> PyResult<Reply> {
         self.call(py, async move |state| {
-            for (loss, weight, divided) in losses {
-                state.engine.note_loss(loss, weight_of(weight, divided));
-            }
+            state.note_losses(losses);
             Ok(())
         })
     }
 
     /// Gives the parameters to update, the factor of their gradients and each group's updater, or `None`
-    /// if no step is due. Each of `losses` comes with its pass's `weight` and `divided`.
-    fn begin_step(
-        &self,
-        py: Python<'_>,
-        joined: bool,
-        losses: Vec<(f64, Option<f64>, bool)>,
-    ) -> PyResult<Reply> {
+    /// if no step is due.
+    fn begin_step(&self, py: Python<'_>, joined: bool, losses: Losses) -> PyResult<Reply> {
         self.call(py, async move |mut state| {
-            for (loss, weight, divided) in losses {
-                state.engine.note_loss(loss, weight_of(weight, divided));
-            }
+            state.note_losses(losses);
             state.update = state.engine.begin_step(joined).await?;
             Ok(state.update.as_ref().map(|Update { params, grad_scale, updaters, .. }| {
                 (params.clone(), *grad_scale, Plain(updaters.clone()))

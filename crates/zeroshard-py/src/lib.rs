@@ -1,12 +1,15 @@
 //! The Python binding. It moves tensors, requests and errors, and decides nothing.
 //!
 //! Rust never calls into Python: that would deadlock or re-enter from autograd's threads and the
-//! garbage collector. Every method releases the GIL before it locks or waits.
+//! garbage collector. Every method releases the GIL before it locks or waits. The one exception is in
+//! `interrupts.rs`.
 
 mod checkpoint;
 mod config;
 mod engine;
+mod errors;
 mod fp8;
+mod interrupts;
 mod layout;
 mod log;
 mod memory;
@@ -17,26 +20,11 @@ mod world;
 
 use std::path::PathBuf;
 
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use zeroshard::Error;
 use zeroshard::frontend::{self, Fit, Outline};
 
-pyo3::create_exception!(
-    zeroshard._core,
-    RanksError,
-    PyRuntimeError,
-    "The ranks can't go on together."
-);
-
-fn raise(error: Error) -> PyErr {
-    match error {
-        Error::Config(message) => PyValueError::new_err(message),
-        Error::Ranks(message) => RanksError::new_err(message),
-        Error::System(message) => PyOSError::new_err(message),
-        other => PyRuntimeError::new_err(other.to_string()),
-    }
-}
+use self::errors::{RanksError, raise};
 
 /// Plain data, which Python has as dicts, lists, strings and numbers.
 struct Plain<T>(T);
@@ -98,6 +86,14 @@ fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
 
 #[pymodule]
 mod _core {
+    use pyo3::prelude::*;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("UsageError", super::errors::usage_error(module.py())?)?;
+        module.add("DiskError", super::errors::disk_error(module.py())?)
+    }
+
     #[pymodule_export]
     const ALIGN: usize = zeroshard::frontend::ALIGN;
     #[pymodule_export]
@@ -114,6 +110,6 @@ mod _core {
         request::Request,
         saved::Saved,
         task::Task,
-        world::{Cause, World},
+        world::{Cause, Patience, World, which_ended},
     };
 }

@@ -19,6 +19,7 @@ pub enum Request {
     Abort {
         message: String,
     },
+    Gone {},
     Gather {
         gather: usize,
         bucket: usize,
@@ -116,6 +117,7 @@ impl Request {
                 Self::AllGather { part: buffer(part.into())?, seconds: timeout.as_secs_f64() }
             }
             Abort { message } => Self::Abort { message },
+            Gone => Self::Gone {},
             Gather { gather, bucket, scales, keep } => {
                 Self::Gather { gather, bucket, scales, keep }
             }

@@ -17,7 +17,7 @@ use zeroshard::{Result, World};
 
 use crate::memory::HostTensor;
 use crate::request::Request;
-use crate::{log, raise};
+use crate::{interrupts, log, raise};
 
 /// The requests, each with its engine; the task if it goes on; and if not, its result or error.
 pub type Reply = (Vec<(Option<usize>, Request)>, Option<Task>, Py<PyAny>, Option<PyErr>);
@@ -87,7 +87,7 @@ fn advance(
     mut call: Call,
     enter: impl FnOnce() -> PyResult<Permit> + Send,
 ) -> PyResult<Reply> {
-    let (requests, task, outcome) = py.detach(move || {
+    let (requests, task, outcome) = interrupts::detach(py, move || {
         let permit = enter()?;
         let progress = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         let requests = permit.0.world.mailbox().take();
@@ -95,7 +95,7 @@ fn advance(
             Poll::Pending => (requests, Some(Task(Mutex::new(Some((call, permit))))), None),
             Poll::Ready(outcome) => (requests, None, Some(outcome)),
         })
-    })?;
+    })??;
     let requests =
         requests.into_iter().map(|(engine, request)| Ok((engine, Request::new(py, request)?)));
     let logs =

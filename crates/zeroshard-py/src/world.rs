@@ -1,16 +1,17 @@
 //! The ranks, over shared memory or over Python's torch.distributed.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use zeroshard::Error;
-use zeroshard::frontend::comm::{self, Job, Key};
+use zeroshard::frontend::comm::{self, Job, Key, Process, Shm};
 use zeroshard::frontend::{self, Activity, Dtype, Headroom, Model, Param, Updater};
 
 use crate::config::Config;
 use crate::engine::Engine;
 use crate::task::{Gate, Reply};
-use crate::{Plain, log, raise};
+use crate::{Plain, interrupts, log, raise};
 
 /// One rank's connection to the others.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -39,6 +40,38 @@ pub enum Cause {
     },
 }
 
+/// For each rank of a group: its rank in the job, and its process if that is on this machine.
+type Processes = Vec<(usize, Option<u32>)>;
+
+fn processes(ranks: Processes) -> Vec<Process> {
+    ranks.into_iter().map(|(rank, pid)| Process { rank, pid }).collect()
+}
+
+/// The places of the `ranks` that are known to have ended.
+#[pyfunction]
+pub fn which_ended(ranks: Processes) -> Vec<usize> {
+    comm::which_ended(&processes(ranks))
+}
+
+/// How long a wait has lasted, without the time in which the process was suspended.
+#[pyclass(frozen, module = "zeroshard._core")]
+#[derive(Default)]
+pub struct Patience(Mutex<comm::Patience>);
+
+#[pymethods]
+impl Patience {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// In seconds. It must be asked several times a second.
+    fn waited(&self) -> PyResult<f64> {
+        let waited = frontend::lock(&self.0).waited();
+        waited.map(|waited| waited.as_secs_f64()).map_err(|error| raise(error.into()))
+    }
+}
+
 #[pymethods]
 impl World {
     /// A secret for `over_shm`, which rank 0 makes and gives to the others.
@@ -52,12 +85,15 @@ impl World {
         py: Python<'_>,
         key: &str,
         rank: usize,
-        size: usize,
+        ranks: Processes,
         seconds: f64,
     ) -> PyResult<Self> {
-        let timeout = Duration::from_secs_f64(seconds);
-        let connect = || zeroshard::World::connect(Job { key: key.parse()?, rank, size }, timeout);
-        Ok(Self(Gate::new(py.detach(connect).map_err(raise)?)))
+        let (timeout, size) = (Duration::from_secs_f64(seconds), ranks.len());
+        let connect = || {
+            Shm::connect_watching(Job { key: key.parse()?, rank, size }, timeout, processes(ranks))
+        };
+        let shm = interrupts::detach(py, connect)?.map_err(|error| raise(error.into()))?;
+        Ok(Self(Gate::new(zeroshard::World::over_transport(Box::new(shm)))))
     }
 
     #[staticmethod]
@@ -124,6 +160,15 @@ impl World {
     /// Whether requests may still come for an engine that has been dropped.
     fn needs(&self, engine: usize) -> bool {
         self.0.try_enter().is_none_or(|_permit| self.0.world.following() == Some(engine))
+    }
+
+    /// Whether a call is under way.
+    fn is_busy(&self) -> bool {
+        self.0.try_enter().is_none()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.world.has_failed()
     }
 
     /// Starts an activity on this rank's clock, and returns the one that it ends.

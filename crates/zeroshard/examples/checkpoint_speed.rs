@@ -1,4 +1,5 @@
-//! Times a save and a load of GPT-2 124M with Adam's state against plain files of as many bytes.
+//! Times a save and a load of GPT-2 124M with Adam's state against plain files of as many bytes,
+//! and small saves into a full folder against those into an empty one.
 //!
 //! `cargo run --release -p zeroshard --example checkpoint_speed -- FOLDER [RANKS]`
 
@@ -28,7 +29,8 @@ fn main() -> Result<()> {
 }
 
 fn run(world: &World, folder: &Path) -> Result<()> {
-    let mut engine = gpt2(world)?;
+    [1_000, 100_000].into_iter().try_for_each(|len| crowded(world, folder, len))?;
+    let mut engine = trained(world, gpt2())?;
     let share = 12 * engine.layout().params.iter().map(Param::numel).sum::<usize>() / world.size();
     let mut bytes: Vec<u8> = (0..share).map(|at| (at % 251) as u8).collect();
     let mut rows: Vec<(&str, Vec<f64>)> = Vec::new();
@@ -90,13 +92,37 @@ fn run(world: &World, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// An engine with GPT-2's shapes that has taken one step.
-fn gpt2(world: &World) -> Result<Engine> {
+/// Times the saves of a model of `len` elements into a folder with 1,000 of them, and into an empty one.
+fn crowded(world: &World, folder: &Path, len: usize) -> Result<()> {
+    let mut engine = trained(world, [("all".into(), len)].into_iter())?;
+    let mut save = |into: String, tag: usize| -> Result<f64> {
+        let (options, start) = (SaveOptions::new().tag(tag.to_string()), Instant::now());
+        engine.save_checkpoint(&folder.join(into), &options, &Extras::default()).block_on()?;
+        Ok(1e3 * start.elapsed().as_secs_f64())
+    };
+    (0..1000).try_for_each(|tag| save(format!("full{len}"), tag).map(drop))?;
+    let pair =
+        |tag| Ok((save(format!("full{len}"), tag)?, save(format!("empty{len}-{tag}"), tag)?));
+    let (mut full, mut empty): (Vec<_>, Vec<_>) = (1000..1101).map(pair).collect::<Result<_>>()?;
+    let [full, empty] =
+        [&mut full, &mut empty].map(|times| *times.select_nth_unstable_by(50, f64::total_cmp).1);
+    if world.rank() == 0 {
+        println!("{len} elements: {full:.2} ms beside 1,000 checkpoints, {empty:.2} ms alone");
+    }
+    Ok(())
+}
+
+/// The unit and the length of each of GPT-2's parameters.
+fn gpt2() -> impl Iterator<Item = (String, usize)> {
     let block =
         [768 * 2304, 2304, 768 * 768, 768 * 3072, 3072, 3072 * 768].into_iter().chain([768; 6]);
-    let blocks = (0..12).flat_map(|n| block.clone().map(move |len| (format!("h.{n}"), len)));
+    let blocks = (0..12).flat_map(move |n| block.clone().map(move |len| (format!("h.{n}"), len)));
     let rest = [("wte", 50257 * 768), ("wpe", 1024 * 768), ("ln_f", 768), ("ln_f", 768)];
-    let lens = rest.map(|(name, len)| (name.to_owned(), len)).into_iter().chain(blocks);
+    rest.map(|(name, len)| (name.to_owned(), len)).into_iter().chain(blocks)
+}
+
+/// An engine that has taken one step.
+fn trained(world: &World, lens: impl Iterator<Item = (String, usize)>) -> Result<Engine> {
     let param = |(index, (unit, len))| Param {
         name: format!("{unit}.part{index}.weight"),
         shape: vec![len],

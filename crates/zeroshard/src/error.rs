@@ -43,9 +43,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[doc(hidden)]
 impl From<zeroshard_comm::Error> for Error {
     fn from(error: zeroshard_comm::Error) -> Self {
-        use zeroshard_comm::Error::{Aborted, Exited, Io, Late, Setup};
+        use zeroshard_comm::Error::{Aborted, Exited, Interrupted, Io, Late, Setup};
         match error {
-            Exited(_) | Late(..) | Aborted(_) => Error::Ranks(error.to_string()),
+            Exited(_) | Late(..) | Aborted(_) | Interrupted => Error::Ranks(error.to_string()),
             Setup(message) => Error::Usage(message),
             Io(..) => Error::System(error.to_string()),
         }

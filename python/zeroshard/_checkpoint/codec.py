@@ -104,7 +104,9 @@ def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) ->
         pairs = [[inner(key, "a key"), inner(item, key)] for key, item in value.items()]
         return tagged(kind if kind in _MAPPINGS else "dict", pairs)
     if isinstance(value, list | tuple | set | frozenset):
-        items = [inner(item, index) for index, item in enumerate(value)]
+        # Python's random state is a long tuple of them, and a rescue takes it at every step.
+        is_flat = all(type(item) is int and 0 <= item < 2**63 for item in value)
+        items = list(value) if is_flat else [inner(item, index) for index, item in enumerate(value)]
         return (
             items
             if isinstance(value, list)

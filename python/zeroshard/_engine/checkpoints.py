@@ -56,6 +56,7 @@ class CheckpointCalls(TrainingValues):
                 raise ValueError(f"keep must be at least 1, not {keep}")
             own = {"client_state": client_state or {}, "micro_steps": self.micro_steps}
             contents = self._contents(own | self._training_values())
+            contents["files"] = hugging_face_files(self.module)
             contents["per_rank"] = randomness.capture(parts.device)
             contents["optimizer"] = self._foreign_name()
             contents["states"] = foreign.capture(parts.foreign) if parts.foreign else {}
@@ -79,8 +80,8 @@ class CheckpointCalls(TrainingValues):
 
     def wait_for_checkpoint(self) -> None:
         """Waits until an ``async_save`` is complete, or raises. Every rank must call it."""
-        _saving.discard(self)
         self._parts.world.run(_core.Checkpoints(self._parts.core).wait(False))
+        _saving.discard(self)
 
     def load_checkpoint(
         self,
@@ -104,7 +105,8 @@ class CheckpointCalls(TrainingValues):
         with_optimizer = load_optimizer_states and not load_module_only and bool(self.optimizer)
 
         def collect() -> tuple[dict[str, Packed], Any, dict[str, Any] | None]:
-            buffers = self._pack_buffers(with_bytes=False)
+            own = _buffers(_state_dict.entries(self.module, parts.weights)).items()
+            buffers = {key: pack(buffer, key, with_bytes=False) for key, buffer in own}
             if (path := deepspeed_files.find(Path(load_dir), name)) is None:
                 return buffers, None, None
             other = deepspeed.Checkpoint(path, parts.world.rank, parts.world.size)
@@ -184,7 +186,7 @@ class CheckpointCalls(TrainingValues):
         def collect() -> dict[str, Any]:
             if dtype is not None and dtype not in DTYPE_NAMES:
                 raise ValueError(f"dtype must be float32, bfloat16 or float16, not {dtype}")
-            contents = self._contents({})
+            contents = self._contents({}) | {"files": hugging_face_files(self.module)}
             if exclude_frozen_parameters:
                 frozen = {n for n, p in self.module.named_parameters() if not p.requires_grad}
                 contents["keys"] = [key for key in contents["keys"] if key[1] not in frozen]
@@ -231,15 +233,13 @@ class CheckpointCalls(TrainingValues):
     def _foreign_name(self) -> str | None:
         return type(self.optimizer).__name__ if self._parts.foreign else None
 
-    def _pack_buffers(self, with_bytes: bool) -> dict[str, Packed]:
-        entries = _state_dict.entries(self.module, self._parts.weights)
-        own = {key: entry[0] for key, entry in entries.items() if not isinstance(entry, int)}
-        return {key: pack(v, key, with_bytes) for key, v in own.items() if isinstance(v, Tensor)}
-
-    def _contents(self, values: dict[str, Any]) -> dict[str, Any]:
-        """The model's part of a checkpoint, and ``values``. The fields are ``Extras`` in Rust."""
+    def _contents(
+        self, values: dict[str, Any], entries: dict[str, Any] | None = None, on_device: bool = True
+    ) -> dict[str, Any]:
+        """The model's part of a checkpoint, maybe without buffers ``on_device``, and ``values``."""
         weights, keys, extra_state = self._parts.weights, [], {}
-        for key, entry in _state_dict.entries(self.module, weights).items():
+        entries = entries or _state_dict.entries(self.module, weights)
+        for key, entry in entries.items():
             if isinstance(entry, int) or isinstance(entry[0], Tensor):
                 keys.append((key, weights.names[entry] if isinstance(entry, int) else key))
             else:
@@ -247,19 +247,23 @@ class CheckpointCalls(TrainingValues):
         shared: dict[str, Packed] = {}
         values = values | {"extra_state": extra_state}
         encoded = {name: encode(value, name, shared) for name, value in values.items()}
-        return {
-            "keys": keys,
-            "buffers": self._pack_buffers(with_bytes=True),
-            "shared": shared,
-            "per_rank": {},
-            "values": encoded,
-            "optimizer": None,
-            "states": {},
-            "files": _hugging_face_files(self.module),
-        }
+        buffers = {k: pack(v, k) for k, v in _buffers(entries).items() if on_device or v.is_cpu}
+        own = {"keys": keys, "buffers": buffers, "shared": shared, "values": encoded}
+        return blank_contents() | own
 
 
-def _hugging_face_files(model: nn.Module) -> dict[str, bytes]:
+def blank_contents() -> dict[str, Any]:
+    """The fields are those of ``Extras`` in Rust."""
+    maps = ("buffers", "shared", "per_rank", "values", "states", "files")
+    return {"keys": [], "optimizer": None} | {name: {} for name in maps}
+
+
+def _buffers(entries: dict[str, Any]) -> dict[str, Tensor]:
+    own = {key: entry[0] for key, entry in entries.items() if not isinstance(entry, int)}
+    return {key: value for key, value in own.items() if isinstance(value, Tensor)}
+
+
+def hugging_face_files(model: nn.Module) -> dict[str, bytes]:
     files = {}
     for name in ("config", "generation_config"):
         if hasattr(config := getattr(model, name, None), "to_json_string"):

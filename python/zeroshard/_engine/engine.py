@@ -24,14 +24,15 @@ from .._optim.updating import Updating
 from .._params import state_dict as _state_dict
 from .._params.construction import Construction
 from .._params.weights import Weights
-from .checkpoints import CheckpointCalls
+from .._ranks import endings
 from .compiling import Compiling
 from .loader import Loader, StreamLoader
 from .parking import Parking
 from .parts import Parts
+from .rescue import Rescuing
 
 
-class Engine(CheckpointCalls, Compiling, Parking, nn.Module):
+class Engine(Rescuing, Compiling, Parking, nn.Module):
     """A model whose training state is sharded over the ranks. ``initialize`` makes one.
 
     Attributes that it lacks are looked up on the model.
@@ -63,6 +64,9 @@ class Engine(CheckpointCalls, Compiling, Parking, nn.Module):
         if optimizer is not None:
             _optimizer.attach(optimizer, self)
             vars(model)["zero_grad"] = _zero_grad_of(model, self)
+        self._has_rescue = optimizer is not None and "rescue" in parts.settings
+        if self._has_rescue:
+            parts.world.on_failure(self._rescue)
 
     def __getattr__(self, name: str) -> Any:
         if name == "module" or name.startswith("_"):
@@ -118,7 +122,6 @@ class Engine(CheckpointCalls, Compiling, Parking, nn.Module):
         finally:
             if self._live is not None and not self._keeps_gradients:
                 self._parts.backward.gradients.drop_spent()
-        self.micro_steps += 1
 
     def _step_optimizer(self) -> None:
         count = self.gradient_accumulation_steps()
@@ -157,6 +160,14 @@ class Engine(CheckpointCalls, Compiling, Parking, nn.Module):
 
     def _advance(self, joined: bool, lr_kwargs: dict[str, Any]) -> bool:
         """Returns whether the ranks took a step."""
+        with endings.in_one_piece() if self._has_rescue else nullcontext():
+            has_stepped = self._take_step(joined, lr_kwargs)
+            self.micro_steps += not joined
+            if has_stepped and self._has_rescue:
+                self._mark_step()
+        return has_stepped
+
+    def _take_step(self, joined: bool, lr_kwargs: dict[str, Any]) -> bool:
         self._need_optimizer()
         parts = self._parts
         run, timed, core = parts.world.run, parts.world.timed, parts.core

@@ -38,18 +38,19 @@ class Loader:
     def __len__(self) -> int:
         return len(self._batches(list(range(len(self.dataset)))))
 
-    def _batches(self, order: list[int]) -> list[list[int]]:
+    def _batches(self, order: list[int], done: int = 0) -> list[list[int]]:
+        rest = order[done:]
         if self._drop_last:
-            order = order[: len(order) - len(order) % (self._ranks * self.batch_size)]
-        elif order:
-            order = order + [order[i % len(order)] for i in range(-len(order) % self._ranks)]
-        own = order[self._rank :: self._ranks]
+            rest = rest[: len(rest) - len(rest) % (self._ranks * self.batch_size)]
+        else:
+            rest += [order[i % len(order)] for i in range(-len(rest) % self._ranks)]
+        own = rest[self._rank :: self._ranks]
         return [own[at : at + self.batch_size] for at in range(0, len(own), self.batch_size)]
 
     def _rest(self) -> list[list[int]]:
         generator = torch.Generator().manual_seed(self._epoch)
         order = torch.randperm(len(self.dataset), generator=generator, device="cpu")
-        return self._batches(order[self._done :].tolist())
+        return self._batches(order.tolist(), self._done)
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._rest() if self._resumes else []

@@ -14,6 +14,8 @@ from .._executors.base import Executor
 from .._ranks.world import World
 from .parameter import held_on
 
+_SAMPLES = 64  # for each parameter
+
 
 @dataclass(eq=False)
 class _Region:
@@ -86,6 +88,16 @@ class KeptParams:
             number = hash(tuple(after().tolist()))
             fingerprints += [(bucket.index, number) for bucket in compared]
         self._core.set_fingerprints(fingerprints)
+
+    def samples(self) -> list[Tensor]:
+        """Some bytes of the weights that are their own masters. A write to all of a weight, as when
+        it is perturbed or swapped, changes them."""
+        own = [r for r in self._regions if r.checksum is None or any(b.frozen for b in r.buckets)]
+        counts = [_SAMPLES * sum(len(bucket.params) for bucket in r.buckets) for r in own]
+        return [
+            r.buffer[:: len(r.buffer) // count | 1].clone().view(torch.uint8)
+            for r, count in zip(own, counts, strict=True)
+        ]
 
     def _is_compared(self, bucket: Bucket, for_step: bool) -> bool:
         """Whether differences between the ranks' copies would be lost."""

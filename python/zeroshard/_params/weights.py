@@ -102,6 +102,9 @@ class Weights:
         self.sharded.sync_writes(self.sharded.handles.values())
         self._kept.sync_writes(for_step, fetch or Fetch())
 
+    def samples(self) -> list[Tensor]:
+        return self._kept.samples()
+
     def sync_for(self, call: str) -> None:
         """The same before the weights are read from their owners. Every rank must call it."""
         self.sync_writes()
@@ -120,6 +123,7 @@ class Weights:
         """Overwrites weights on every rank, unless one of them has a ``problem``."""
         self.sync_writes()
         self._world.run(self._core.meet(call, problem))
+        self._world.run(self._core.open_masters(call))
         for index, value in values.items():
             self._executor.write(index, value)
         self._publish(call, values)

@@ -1,9 +1,10 @@
 """Sees backward passes start and end, and takes each gradient from autograd as it arrives."""
 
+import atexit
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -29,6 +30,13 @@ class _Pass(NamedTuple):
     scale: float  # the factor on its loss
 
 
+@cache
+def _drain_autograd_at_exit() -> None:
+    """A backward that raises leaves nodes in autograd's queue, until the next. Freeing their hooks
+    on saved tensors after Python has ended would crash."""
+    atexit.register(lambda: torch.zeros((), device="cpu", requires_grad=True).backward())
+
+
 class Backward:
     # The backward that `run` has started, which may pass through several engines.
     _started: ClassVar[_Pass | None] = None
@@ -46,6 +54,7 @@ class Backward:
         self._world, self._core, self._executor = world, core, executor
         self._weights, self._sharded = weights, weights.sharded
         self._sharded.on_backward = self.notice
+        world.pass_enders[self] = weakref.WeakMethod(self._end_if_failed)
         self.gradients = Gradients(world, core, weights.names, weights.params)
         self.context, self._scales_loss = context, scales_loss
         # Whether a plain `loss.backward()` would lose something by running outside the engine.
@@ -103,7 +112,11 @@ class Backward:
             else:
                 # Not an error: another rank's loss may well need gradients.
                 self._warn_once("constant", "backward was called on a constant loss")
-        except BaseException:
+        except BaseException as error:
+            # The other ranks are in this pass too, and the script may go on.
+            if isinstance(error, Exception) and not isinstance(error, _core.RanksError):
+                with suppress(_core.RanksError):
+                    self._end()
             self.abandon()
             raise
         finally:
@@ -130,6 +143,7 @@ class Backward:
         torch.autograd.Variable._execution_engine.queue_callback(end)
 
     def _begin(self, this: _Pass, noticed: bool = False) -> None:
+        _drain_autograd_at_exit()
         self._ending, self._scale = None, this.scale
         self._sharded.before_release()
         self.gradients.hide()
@@ -171,6 +185,10 @@ class Backward:
         self._script_hooks.end()
         self._world.run(self._core.end_backward())
         self.gradients.show()
+
+    def _end_if_failed(self) -> None:
+        if self._ending is not None and self._ending() is None:
+            self._end()
 
     def abandon(self) -> None:
         """Forgets a pass that an exception has cut short, if there is one."""

@@ -1,7 +1,7 @@
 """Sees forward passes start and end, however the model or its parts are called."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -135,13 +135,16 @@ class Forward:
     @untraced
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs ``function`` as one pass, however many modules it calls."""
-        token, output = object(), None
-        depth = len(self._entered)
+        token, depth = object(), len(self._entered)
         self._enter(token)
         try:
             output = function(*args, **kwargs)
-            return output
-        finally:
+        except BaseException:
             # PyTorch calls no hook after Ctrl-C.
             del self._entered[depth + 1 :]
-            self._leave(token, output)
+            with suppress(_core.RanksError):
+                self._leave(token, None)
+            raise
+        del self._entered[depth + 1 :]
+        self._leave(token, output)
+        return output

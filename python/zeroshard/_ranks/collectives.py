@@ -5,6 +5,7 @@ A rank that waits in one serves nobody, so a rank that reads by itself would wai
 
 import atexit
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,26 +16,35 @@ _HOOK_ID = 0x5A45524F
 # What scripts call themselves. The kinds that other libraries issue for every layer are left alone.
 _KINDS = ("BARRIER", "ALLREDUCE", "REDUCE", "BROADCAST", "ALLGATHER", "GATHER", "SCATTER")
 _SMALL = 1024  # elements, as in a gather of metrics or of objects' sizes
+_hooked = weakref.WeakSet[Any]()
 
 
-def before_collectives(group: dist.ProcessGroup, serve: Callable[[float], None]) -> None:
+def before_collectives(
+    group: dist.ProcessGroup, serve: Callable[[dist.ProcessGroup, float], None]
+) -> None:
     """Calls ``serve``, with the group's timeout, before each that blocks the calling thread."""
-    hookable: Any = group
-    if group.size() == 1 or not hasattr(group, "register_pre_hook"):
+    if group.size() == 1 or not hasattr(group, "register_pre_hook") or group in _hooked:
         return
-    thread = threading.get_ident()
+    # The garbage collector can't see into the hook.
+    thread, weak = threading.get_ident(), weakref.ref(group)
 
     @torch.compiler.disable
     def hook(call: Any) -> None:
         blocks = not call.async_op and threading.get_ident() == thread
         kind = call.name.name
         is_small = kind == "ALLGATHER_BASE" and call.input_tensors[0].numel() <= _SMALL
-        if blocks and (kind in _KINDS or is_small):
-            serve(max(_seconds(hookable, device) for device in hookable._device_types))
+        if blocks and (kind in _KINDS or is_small) and (own := weak()) is not None:
+            serve(own, max(_seconds(own, device) for device in own._device_types))
 
-    hookable.register_pre_hook(_HOOK_ID, hook)
-    # Or the group could free the hook after Python has ended.
-    atexit.register(hookable.unregister_pre_hook, _HOOK_ID)
+    group.register_pre_hook(_HOOK_ID, hook)
+    _hooked.add(group)
+
+
+@atexit.register
+def _unhook() -> None:
+    """Or a group could free its hook after Python has ended."""
+    for group in _hooked:
+        group.unregister_pre_hook(_HOOK_ID)
 
 
 def _seconds(group: Any, device: torch.device) -> float:

@@ -6,14 +6,20 @@ import sys
 import time
 import uuid
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
+from .presence import Presence
+
 _LOOPBACK = ("127.0.0.1", "localhost")
+# For gloo, whose own clock runs on while a job is suspended. We end its waits ourselves.
+FOREVER = timedelta(days=365)
+_starts = count()
 _OPEN_MPI = {
     "RANK": "OMPI_COMM_WORLD_RANK",
     "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
@@ -66,27 +72,35 @@ def init_distributed(
     env.setdefault("MASTER_PORT", str(distributed_port))
 
     store: Store | None = None
+    presence, seconds = Presence(list(range(size)), rank), timeout.total_seconds()
+    address = env.get("MASTER_ADDR", ""), int(env["MASTER_PORT"])
     if size == 1:
         store, init_method = HashStore(), None
     elif init_method is None and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        agents = TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), size, False, timeout)
-        store = _fresh_part(agents, rank, size, timeout)
-    elif init_method is None:
-        store = _loopback_store(rank, size, timeout)
+        agents = partial(TCPStore, *address, size, False, timeout)
+        store = presence.watch(lambda: _fresh_part(agents(), rank, size, timeout), seconds)
+    elif init_method is None and address[0] in _LOOPBACK:
+        whole = presence.watch(lambda: _loopback_store(address[1], rank, size, timeout), seconds)
+        store = PrefixStore(f"start{next(_starts)}", whole)
+    if store is not None:
+        presence.meet(PrefixStore("zeroshard/start", store), seconds)
     if (device := default_device()).type == "cuda":
         torch.cuda.set_device(device)
     backend = dist_backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     bound = device if device.type == "cuda" and "nccl" in backend else None
     dist.init_process_group(backend, init_method, timeout, size, rank, store, device_id=bound)
+    presence.remember()
 
 
-def _loopback_store(rank: int, size: int, timeout: timedelta) -> Store | None:
-    """PyTorch's own store would listen on every interface, whatever the address says."""
-    if os.environ.get("MASTER_ADDR") not in _LOOPBACK:
-        return None
-    address = (_LOOPBACK[0], int(os.environ["MASTER_PORT"]))
+@cache
+def _loopback_store(port: int, rank: int, size: int, timeout: timedelta) -> Store:
+    """PyTorch's own would listen on every interface, whatever the address says.
+
+    It outlasts the default group, or a rank that starts that again could find the old one.
+    """
+    address = (_LOOPBACK[0], port)
     listener = socket.create_server(address).detach() if rank == 0 else None
-    start = partial(TCPStore, *address, size, rank == 0, timeout, master_listen_fd=listener)
+    start = partial(TCPStore, *address, size, rank == 0, timeout, False, master_listen_fd=listener)
     try:
         return start()
     except NotImplementedError:  # older versions take a socket only without libuv
@@ -141,7 +155,7 @@ def private_store(group: dist.ProcessGroup, name: str) -> Store:
 def private_group(
     like: dist.ProcessGroup,
     name: str,
-    seconds: float,
+    timeout: timedelta,
     device: torch.device,
     parts: list[list[int]] | None = None,
 ) -> dist.ProcessGroup:
@@ -150,7 +164,7 @@ def private_group(
 
     ``new_group`` needs all ranks of the job, so the other groups are unknown to torch.distributed.
     """
-    timeout, on_cpu = timedelta(seconds=seconds), device.type == "cpu"
+    on_cpu = device.type == "cpu"
     parts = parts or [list(range(like.size()))]
     [(number, own)] = [(n, part) for n, part in enumerate(parts) if like.rank() in part]
     if not on_cpu and like.size() == dist.get_world_size():

@@ -6,12 +6,13 @@ store, which tells a timeout who is missing, and the first rank to give up leave
 
 import atexit
 import ctypes
-import threading
 import time
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import wait
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
+from typing import ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,15 +20,17 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions
 
 from .._bridge.tensors import empty_bytes
-from .._core import Cause
-from .distributed import private_group, private_store, set_timeout
+from .._core import Cause, Patience
+from .distributed import FOREVER, private_group, private_store, set_timeout
+from .presence import Presence, in_thread
 
 T = TypeVar("T")
 
-_LOOK_EVERY = timedelta(seconds=0.5)
+_LOOK_EVERY = timedelta(seconds=0.4)
 _STORE_PATIENCE = 2.0
-_PROBE_TAG = 1
-# A tensor group gives up this long after our own deadline, which can say who is missing.
+# A rank may have ended because it was done, while its last bytes are still on their way.
+_LAST_BYTES = 1.0
+# A device's group gives up this long after our own deadline, which can say who is missing.
 _GRACE = 10.0
 _CPU = torch.device("cpu")
 
@@ -40,20 +43,28 @@ class Failure(Exception):
 
 
 class Link:
-    def __init__(self, group: dist.ProcessGroup, seconds: float) -> None:
-        self._users_group = group
-        # Agreement has its own group, so that it never queues behind tensors.
-        self.group = private_group(group, "agreement", seconds, _CPU)
-        # By type of device, size and stride, each with the seconds that it allows.
-        cpu = private_group(group, "cpu", seconds, _CPU)
-        self._tensor_groups = {("cpu", group.size(), 1): (cpu, seconds)}
-        self.seconds = seconds
+    _last_wait: ClassVar[float] = 0.0
+
+    def __init__(self, group: dist.ProcessGroup, number: int, seconds: float) -> None:
+        """``number`` counts the links that ``group`` has had before."""
+        self._users_group, self.number, self.seconds = weakref.ref(group), number, seconds
         self._rank, self._size = group.rank(), group.size()
-        self._store = private_store(group, "failures")
-        self._last_wait = 0.0
-        # Gloo's threads free a collective's tensors after it has ended, which takes the GIL. Asking
-        # for that while Python shuts down aborts the process.
-        atexit.register(lambda: time.sleep(max(0, self._last_wait + 0.2 - time.monotonic())))
+        self._store, self._clock = private_store(group, f"{number}/failures"), Patience()
+        self.presence = Presence(dist.get_process_group_ranks(group), self._rank)
+        self.presence.meet(private_store(group, f"{number}/start"), seconds, group)
+        # Agreement has its own group, so that it never queues behind tensors.
+        self.group = self._new_group("agreement", _CPU)
+        # By type of device, size and stride, each with the seconds that it allows.
+        self._tensor_groups = {("cpu", self._size, 1): (self._new_group("cpu", _CPU), 0.0)}
+
+    def _new_group(
+        self, name: str, device: torch.device, parts: list[list[int]] | None = None
+    ) -> dist.ProcessGroup:
+        like = self._users_group()
+        assert like is not None, "an engine keeps its group"
+        timeout = FOREVER if device.type == "cpu" else timedelta(seconds=self.seconds)
+        make = partial(private_group, like, f"{self.number}/{name}", timeout, device, parts)
+        return self.presence.watch(make, self.seconds) if device.type == "cpu" else make()
 
     def tensor_group(
         self, device: torch.device, size: int | None = None, stride: int = 1
@@ -68,23 +79,17 @@ class Link:
         if key not in self._tensor_groups:
             firsts = [rank for rank in range(self._size) if rank % (size * stride) < stride]
             parts = [list(range(first, first + size * stride, stride)) for first in firsts]
-            group = private_group(self._users_group, str(key), self.seconds, device, parts)
-            self._tensor_groups[key] = group, 0
+            self._tensor_groups[key] = self._new_group(str(key), device, parts), 0
         group, seconds = self._tensor_groups[key]
-        if seconds < self.seconds + _GRACE:
+        if device.type != "cpu" and seconds < self.seconds + _GRACE:
             set_timeout(group, device, self.seconds + _GRACE)
             self._tensor_groups[key] = group, self.seconds + _GRACE
         return group
 
     def all_gather(self, part: Tensor, seconds: float) -> Tensor:
         """One blocking round: every rank's bytes, joined in rank order."""
-        self.seconds, joined, options = (
-            seconds,
-            empty_bytes(self._size * len(part)),
-            AllgatherOptions(),
-        )
-        # Just after our own deadline, which can say who is missing.
-        options.timeout = timedelta(seconds=seconds + 2)
+        joined, options = empty_bytes(self._size * len(part)), AllgatherOptions()
+        self.seconds, options.timeout = seconds, FOREVER
         self.wait(self.group.allgather([list(joined.split(len(part)))], [part], options))
         return joined
 
@@ -93,12 +98,15 @@ class Link:
         try:
             self._wait(work)
         except BaseException:
-            # Freeing a group waits for its collectives, and would hold up the exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            self._leak()
             raise
 
+    def _leak(self) -> None:
+        """Freeing a group waits for its collectives, which after a failure may never end."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
     def _wait(self, work: dist.Work) -> None:
-        deadline, checked_in = time.monotonic() + self.seconds, False
+        start, ended_at, checked_in = self._clock.waited(), None, False
         while True:
             try:
                 work.wait(_LOOK_EVERY)
@@ -107,15 +115,26 @@ class Link:
                 if "Operation timed out" not in str(error):
                     raise self._broken(error) from None
             self._check_in()
-            checked_in = True
-            if time.monotonic() > deadline:
+            checked_in, now = True, self._clock.waited()
+            if ended := self.presence.gone():
+                if now > (ended_at := ended_at or now) + _LAST_BYTES:
+                    raise Failure(Cause.Exited(ended))
+            elif now > start + self.seconds:
                 raise self._timeout()
-        self._last_wait = time.monotonic()
+        Link._last_wait = time.monotonic()
         if checked_in:
             self._ask_store(lambda: self._store.set(f"waits{self._rank}", "no"))
 
     def abort(self, message: str) -> None:
+        self._leak()
         self._ask_store(lambda: self._store.compare_set("reason", "", message))
+
+    def has_failed(self) -> bool:
+        """Whether some rank has given up."""
+        return bool(self._ask_store(lambda: self._store.check(["reason"])))
+
+    def gone(self) -> list[int]:
+        return self.presence.gone(self.group)
 
     def _check_in(self) -> None:
         """Records that this rank is waiting, and fails if another has given up."""
@@ -142,28 +161,21 @@ class Link:
 
     def _broken(self, error: RuntimeError) -> Failure:
         self._check_in()
-        if gone := [rank for rank in range(self._size) if self._is_gone(rank)]:
+        if gone := self.gone():
             return Failure(Cause.Exited(gone))
         return self._timeout() if "imed out" in str(error) else Failure(Cause.Failed(str(error)))
 
-    def _is_gone(self, rank: int) -> bool:
-        """Gloo connects every pair of ranks, and refuses at once to use a closed connection."""
-        try:
-            if rank != self._rank:
-                self.group.send([torch.zeros(1, device="cpu")], rank, _PROBE_TAG)
-        except RuntimeError:
-            return True
-        return False
-
     def _ask_store(self, question: Callable[[], T]) -> T | None:
         """``None`` if the store is gone. Across a cut link it would block, hence the thread."""
-        answers: list[T] = []
+        answer, deadline = in_thread(question), self._clock.waited() + _STORE_PATIENCE
+        while not wait([answer], 0.1).done:
+            if self._clock.waited() > deadline:
+                return None
+        return None if answer.exception() else answer.result()
 
-        def ask() -> None:
-            with suppress(RuntimeError):
-                answers.append(question())
 
-        thread = threading.Thread(target=ask, daemon=True)
-        thread.start()
-        thread.join(_STORE_PATIENCE)
-        return answers[0] if answers else None
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Gloo's threads free a collective's tensors after it has ended, which takes the GIL. Asking
+    for that while Python shuts down aborts the process."""
+    time.sleep(max(0, Link._last_wait + 0.2 - time.monotonic()))

@@ -1,12 +1,8 @@
 """Connects the ranks, and carries out the engine's requests on the calling thread."""
 
-import os
-import socket
-import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import torch
@@ -17,8 +13,10 @@ from .. import _core
 from .._bridge.log import logger
 from .._bridge.tensors import PlainTensors, export, view
 from .._core import Cause, Request
+from . import endings
 from .collectives import before_collectives
 from .link import Failure, Link
+from .presence import machine
 
 if TYPE_CHECKING:
     from .._core import _Reply
@@ -36,7 +34,9 @@ class World:
     """One rank's connection to the others. It serves all engines with the same transport."""
 
     # For each process group, its worlds by whether they share memory. The one joined last is last.
-    _known: ClassVar[dict[dist.ProcessGroup, dict[bool, "World"]]] = {}
+    _known: ClassVar[weakref.WeakKeyDictionary[dist.ProcessGroup, dict[bool, "World"]]] = (
+        weakref.WeakKeyDictionary()
+    )
 
     @classmethod
     def join(
@@ -46,10 +46,12 @@ class World:
 
         ``transport`` is ``shm``, ``torch``, or ``auto`` for ``shm`` wherever it works.
         """
-        if group not in cls._known:
+        before = list(cls._known.get(group, {}).values())
+        if not before or any(w.core.has_failed() for w in before) or before[0].link.has_failed():
             # Ranks may take long to start, whatever they then allow each other for a step.
-            cls._known[group] = {False: cls(Link(group, max(seconds, 600)), None)}
-            before_collectives(group, lambda seconds: cls.current(group)._serve(seconds))
+            link = Link(group, before[0].link.number + 1 if before else 0, max(seconds, 600))
+            cls._known[group] = {False: cls(link, None)}
+            before_collectives(group, lambda own, seconds: cls.current(own)._serve(seconds))
         worlds, current = cls._known[group], cls.current(group)
         lines = [f"{key}={value}" for key, value in (facts | {"transport": transport}).items()]
         if difference := current.run(current.core.first_difference("initialize", lines)):
@@ -58,7 +60,7 @@ class World:
                 f"the ranks have different {key}: rank 0 has {first}, but rank {difference[0]} has "
                 f"{theirs}; pass one model and config on all ranks"
             )
-        shared = transport != "torch" and len(set(current.share("initialize", _machine()))) == 1
+        shared = transport != "torch" and len(set(current.share("initialize", machine()))) == 1
         if transport == "shm" and not shared:
             raise ValueError(
                 'zeroshard.transport is "shm", but the ranks are on several machines; '
@@ -90,9 +92,43 @@ class World:
         if key is None:
             self.core = _core.World.over_torch(self.rank, self.size, link.seconds)
         else:
-            self.core = _core.World.over_shm(key, self.rank, self.size, link.seconds)
+            self.core = _core.World.over_shm(
+                key, self.rank, link.presence.processes(), link.seconds
+            )
+        self._rescuers: list[weakref.WeakMethod[Callable[[], str | None]]] = []
+        self._is_rescuing = False
+        # For each engine: what ends a pass that an exception has cut short.
+        self.pass_enders = weakref.WeakKeyDictionary[
+            object, weakref.WeakMethod[Callable[[], None]]
+        ]()
         if self.size > 1:
-            self._report_crashes()
+            endings.watch(self)
+
+    def on_failure(self, rescuer: Callable[[], str | None]) -> None:
+        """The method ``rescuer`` saves what it can, and says what came of that."""
+        self._rescuers.append(weakref.WeakMethod(rescuer))
+        endings.watch(self)
+        endings.watch_sigterm()
+
+    def rescuers(self) -> list[Callable[[], str | None]]:
+        return [rescuer for weak in self._rescuers if (rescuer := weak()) is not None]
+
+    def rescue(self) -> list[str]:
+        if self._is_rescuing or self.is_busy():
+            return []
+        with endings.in_one_piece():
+            self._is_rescuing = True
+            try:
+                return [outcome for rescuer in self.rescuers() if (outcome := rescuer())]
+            finally:
+                self._is_rescuing = False
+
+    def is_busy(self) -> bool:
+        return self._running > 0 or self.core.is_busy()
+
+    def abort(self, what: str) -> None:
+        """Tells the other ranks ``what`` this one did, which ends the job."""
+        self.run(self.core.abort(f"rank {self.rank} {what}"))
 
     def attach(self, engine: _core.Engine, number: int, handler: Handler) -> None:
         """Gives ``handler`` the requests of ``engine``, which it must not keep alive."""
@@ -108,6 +144,20 @@ class World:
 
     def run(self, reply: "_Reply[T]") -> T:
         """Carries out a call's requests until it has a result."""
+        try:
+            return self._carry_through(reply)
+        except _core.RanksError as error:
+            self._note_rescue(error)
+            raise
+        finally:
+            if endings.is_terminating:
+                endings.terminate_if_free()
+
+    def _note_rescue(self, error: Exception) -> None:
+        if self.core.has_failed():
+            error.args = ("; ".join([str(error), *self.rescue()]),)
+
+    def _carry_through(self, reply: "_Reply[T]") -> T:
         requests, task, result, error = reply
         self._running += 1
         try:
@@ -140,6 +190,9 @@ class World:
                 return self.link.all_gather(view(part, torch.uint8), seconds)
             case Request.Abort(message):
                 self.link.abort(message)
+            case Request.Gone():
+                gone = self.link.gone()
+                return view(bytearray(rank in gone for rank in range(self.size)), torch.uint8)
             case Request.Log(level, message):
                 logger.log(level, message)
         return None
@@ -157,6 +210,8 @@ class World:
     def _serve(self, seconds: float) -> None:
         usual = self.link.seconds
         with suppress(_core.RanksError):
+            for end in filter(None, (weak() for weak in self.pass_enders.values())):
+                end()
             self.run(self.core.serve_before_collective(seconds))
         self.link.seconds = usual
 
@@ -209,28 +264,3 @@ class World:
             yield
         finally:
             self.core.switch(interrupted)
-
-    def _report_crashes(self) -> None:
-        """Makes a job that dies show one traceback: that of the rank that raised."""
-        previous = sys.excepthook
-
-        def hook(
-            kind: type[BaseException], error: BaseException, trace: TracebackType | None
-        ) -> None:
-            if isinstance(error, _core.RanksError):
-                print(f"zeroshard: error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
-                return
-            previous(kind, error, trace)
-            if not hasattr(sys, "ps1"):
-                self.run(self.core.abort(f"rank {self.rank} raised {kind.__name__} and exited"))
-
-        sys.excepthook = hook
-
-
-def _machine() -> str:
-    """Equal on ranks that can reach one Unix socket. Containers on one host may not."""
-    marks = [socket.gethostname()]
-    if sys.platform == "linux":
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            marks += [boot.read(), os.readlink("/proc/self/ns/net")]
-    return " ".join(marks)

@@ -16,7 +16,7 @@ mod text;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use zeroshard::launch::{is_rank, launch};
+use zeroshard::launch::{Launch, is_rank};
 use zeroshard_burn::{Error, World};
 
 use self::handoff::{Received, Sent};
@@ -61,6 +61,9 @@ pub struct Args {
     /// Save a checkpoint every K steps [default: every 10 s, or less often if saving is slow]
     #[arg(long, value_name = "K", requires = "out", value_parser = clap::value_parser!(u64).range(1..))]
     save_every: Option<u64>,
+    /// How often to start all ranks again, from the newest checkpoint, after one has failed
+    #[arg(long, value_name = "N", requires = "out")]
+    max_restarts: Option<u32>,
 }
 
 /// Runs the command and returns its exit code.
@@ -72,8 +75,8 @@ pub fn run(args: &Args) -> Result<u8> {
     let sent = Job::prepare(args, ranks).and_then(|(job, tokens)| Sent::new(&job, &tokens))?;
     let program =
         std::env::current_exe().context("can't find this program's own file to start the ranks")?;
-    Ok(launch(
-        ranks,
+    let launch = Launch { ranks, port: None, restarts: args.max_restarts.unwrap_or(0) };
+    Ok(launch.run_program(
         program.as_os_str(),
         &[RANK_COMMAND.into(), sent.descriptor().to_string().into()],
     )?)
@@ -94,6 +97,10 @@ fn run_launched(args: &Args) -> Result<u8> {
         ensure!(
             asked == started,
             "--ranks is {asked}, but the launcher started {started}; leave --ranks out"
+        );
+        ensure!(
+            args.max_restarts.is_none(),
+            "the launcher restarts the ranks; give --max-restarts to it"
         );
         Job::prepare(args, started)
     })();

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use zeroshard::checkpoint::{Checkpoint, find};
+use zeroshard::launch::restarts_so_far;
 
 use super::Args;
 
@@ -40,7 +41,7 @@ impl Earlier {
         let name = path.display();
         ensure!(path != *out, "--out {name} is itself a checkpoint; give the folder above it");
         ensure!(
-            args.resume,
+            args.resume || restarts_so_far() > 0,
             "{name} is from an earlier run; add --resume to go on from it, or choose another --out"
         );
         let mut manifest = Checkpoint::open(&path)?.manifest;

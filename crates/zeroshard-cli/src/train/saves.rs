@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
+use zeroshard::launch::restarts_so_far;
 use zeroshard_burn::{Engine, LoadOptions, SaveOptions, World};
 
 use super::console;
@@ -28,9 +29,12 @@ const KEEP: usize = 2;
 const LEAST_INTERVAL: Duration = Duration::from_secs(10);
 const TRAINING_PER_SAVE: u32 = 20;
 
-/// Loads the newest checkpoint in `out`, if the job resumes.
+/// Loads the newest checkpoint in `out`, if the job resumes or has been started again.
 pub fn resume(engine: &mut Engine<Llama>, job: &Job, out: &Path, world: &World) -> Result<()> {
-    if !job.resume {
+    if job.recipe.config()?.settings().rescue.is_some() && world.rank() == 0 {
+        engine.carry_in_rescue(serde_json::to_value(&job.run)?, job.files()?);
+    }
+    if !job.resume && restarts_so_far() == 0 {
         return Ok(());
     }
     match engine.load_checkpoint(out, &LoadOptions::new())? {

@@ -49,6 +49,33 @@ fn a_run_that_is_stopped_or_killed_resumes_bit_for_bit() {
 }
 
 #[test]
+fn a_run_that_loses_a_rank_starts_again_and_ends_alike() {
+    let sandbox = Sandbox::new();
+    sandbox.write("rescue.json", json!({"zeroshard": {"rescue": "out"}}).to_string());
+    for how in ["--save-every 7", "--config rescue.json"] {
+        let line = format!("text.txt --seq-len 8 --steps 60 {how}");
+        let (straight, straight_model) = (sandbox.train(&line), model(&sandbox));
+        fs::remove_dir_all(sandbox.path("out")).unwrap();
+        let mut command = sandbox.command(&format!("train {line} --out out --max-restarts 1"));
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let start = Instant::now();
+        while steps_logged(&sandbox) < 10 {
+            assert!(start.elapsed() < Duration::from_secs(120));
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id()));
+        let Ok(children) = children else { return drop(child.wait_with_output()) };
+        let last = children.split_whitespace().last().unwrap().parse().unwrap();
+        kill_process(Pid::from_raw(last).unwrap(), Signal::KILL).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && said.contains("restart 1 of 1"), "{said}");
+        assert!(model(&sandbox) == straight_model);
+        assert_eq!(sandbox.train("text.txt --resume").results(), straight.results());
+    }
+}
+
+#[test]
 fn a_fine_tune_resumes_on_other_ranks_and_comes_out_as_a_model() {
     let sandbox = Sandbox::new();
     TinyModel::with(json!({"tie_word_embeddings": true})).write(&sandbox, "base");

@@ -111,6 +111,10 @@ impl Transport for Mpi {
         Ok(Shared { own: Memory::zeroed(len)?, peers: Vec::new() })
     }
 
+    fn has_failed(&self) -> bool {
+        self.peers().has_failed()
+    }
+
     fn abort(&mut self, message: &str) {
         let len = message.len().min(capacity(self.size()));
         let _ = self.peers().abort(&message.as_bytes()[..len]);

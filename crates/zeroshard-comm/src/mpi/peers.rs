@@ -6,11 +6,12 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::wire::{Transfer, Wire};
 use crate::error::{Error, Result};
 use crate::memory::{Alias, Memory};
+use crate::patience::Patience;
 
 const DATA: c_int = 0;
 /// The sender gives up, for the reason in the message.
@@ -134,9 +135,9 @@ impl Peers {
         limit: Duration,
         received: impl Fn(&mut Wire, &mut Peer, c_int, usize) -> Result<()>,
     ) -> Result<()> {
-        let start = Instant::now();
+        let mut patience = Patience::default();
         loop {
-            let waited = start.elapsed();
+            let waited = patience.waited()?;
             for peer in &mut self.peers {
                 if let Some((tag, len)) = self.wire.poll(&mut peer.receive)? {
                     peer.exited |= tag == EXIT;

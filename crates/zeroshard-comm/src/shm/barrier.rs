@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::os;
 use crate::error::{Doing, Error, Result};
 use crate::job::Job;
 use crate::memory::{Alias, Memory};
+use crate::patience::Patience;
+use crate::presence::Process;
 
 /// A waiting rank first spins, then yields its core, which matters when ranks outnumber cores, and
 /// then sleeps, waking now and then to look at the others.
@@ -47,13 +49,15 @@ pub(super) struct Barrier {
     memory: Alias,
     job: Job,
     pub timeout: Duration,
+    /// For ranks that end before they hold their lock. It may be empty.
+    processes: Vec<Process>,
 }
 
 impl Barrier {
-    pub fn new(file: File, job: Job, timeout: Duration) -> Result<Self> {
+    pub fn new(file: File, job: Job, timeout: Duration, processes: Vec<Process>) -> Result<Self> {
         let memory = Memory::in_file(&file, 0..file_size(job.size))?.alias();
         os::hold_lock(&file, job.rank).doing("lock shared memory")?;
-        let barrier = Self { file, memory, job, timeout };
+        let barrier = Self { file, memory, job, timeout, processes };
         barrier.seats()[job.rank].pid.store(std::process::id(), SeqCst);
         Ok(barrier)
     }
@@ -89,9 +93,10 @@ impl Barrier {
             }
             std::hint::spin_loop();
         }
-        let start = Instant::now();
+        let mut patience = Patience::default();
         while !passed() {
-            if start.elapsed() < YIELD_FOR {
+            let waited = patience.waited()?;
+            if waited < YIELD_FOR {
                 std::thread::yield_now();
                 continue;
             }
@@ -101,8 +106,12 @@ impl Barrier {
                 os::sleep_on(&header.signal, signal, CHECK_EVERY);
             }
             header.sleepers.fetch_sub(1, SeqCst);
-            if !passed() {
-                self.check_ranks(round, start.elapsed())?;
+            // Twice, since the last rank may arrive and then give up while this one looks.
+            if !passed()
+                && let Err(error) = self.check_ranks(round, waited)
+                && !passed()
+            {
+                return Err(error);
             }
         }
         Ok(())
@@ -127,7 +136,7 @@ impl Barrier {
         }
     }
 
-    fn check_abort(&self) -> Result<()> {
+    pub fn check_abort(&self) -> Result<()> {
         let header = self.header();
         let cells = header.message.iter().take(header.message_len.load(SeqCst) as usize);
         let message: Vec<u8> = cells.map(|cell| cell.load(Relaxed)).collect();
@@ -139,7 +148,7 @@ impl Barrier {
 
     fn check_ranks(&self, round: u64, waited: Duration) -> Result<()> {
         // In this order: a rank may arrive, or give its reason, just before it exits.
-        let mut gone: Vec<usize> = (0..self.job.size).filter(|&rank| self.is_gone(rank)).collect();
+        let mut gone = self.gone();
         let is_missing = |rank: &usize| self.seats()[*rank].arrivals.load(SeqCst) < round;
         gone.retain(is_missing);
         self.check_abort()?;
@@ -153,11 +162,18 @@ impl Barrier {
         Ok(())
     }
 
+    pub fn gone(&self) -> Vec<usize> {
+        (0..self.job.size).filter(|&rank| self.is_gone(rank)).collect()
+    }
+
     fn is_gone(&self, rank: usize) -> bool {
         let seat = &self.seats()[rank];
         let pid = seat.pid.load(SeqCst);
+        if pid == 0 {
+            return self.processes.get(rank).is_some_and(Process::has_ended);
+        }
         // A process can't see its own locks, so ranks that are threads go by `left` alone.
-        let is_process = pid != 0 && pid != std::process::id();
+        let is_process = pid != std::process::id();
         seat.left.load(SeqCst) || is_process && !os::is_locked(&self.file, rank)
     }
 }

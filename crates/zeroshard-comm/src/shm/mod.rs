@@ -4,7 +4,7 @@
 //! `/dev/shm` doesn't matter.
 
 mod barrier;
-mod os;
+pub(crate) mod os;
 mod rendezvous;
 
 use std::ops::Range;
@@ -16,6 +16,7 @@ use crate::disk::DiskFile;
 use crate::error::{Error, Result};
 use crate::job::{Job, check_size};
 use crate::memory::{Memory, PeerMemory};
+use crate::presence::Process;
 use crate::transport::{Shared, Transport};
 
 /// The least that a round carries for each rank. It is small enough to stay in the cache between
@@ -43,6 +44,11 @@ pub struct Shm {
 impl Shm {
     /// Meets the job's other ranks, waiting up to `timeout` for them to start.
     pub fn connect(job: Job, timeout: Duration) -> Result<Self> {
+        Self::connect_watching(job, timeout, Vec::new())
+    }
+
+    /// The same, unless one of the ranks' `processes` ends first.
+    pub fn connect_watching(job: Job, timeout: Duration, processes: Vec<Process>) -> Result<Self> {
         check_size(job.size)?;
         if job.rank >= job.size {
             return Err(Error::Setup(format!(
@@ -50,8 +56,9 @@ impl Shm {
                 job.rank, job.size
             )));
         }
-        let mut star = Star::connect(job, timeout)?;
-        let barrier = Barrier::new(star.share_file(barrier::file_size(job.size))?, job, timeout)?;
+        let mut star = Star::connect(job, timeout, &processes)?;
+        let file = star.share_file(barrier::file_size(job.size))?;
+        let barrier = Barrier::new(file, job, timeout, processes)?;
         let boxes = share(&mut star, job, 2 * OUTBOX.max(LANE * job.size))?;
         Ok(Self { job, star, barrier, boxes, next_box: 0, received: 0..0 })
     }
@@ -134,6 +141,14 @@ impl Transport for Shm {
         self.barrier()?;
         let files = self.star.trade_files(&own.file, self.job.size)?;
         Ok(files.into_iter().map(|file| own.sibling(file)).collect())
+    }
+
+    fn has_failed(&self) -> bool {
+        self.barrier.check_abort().is_err()
+    }
+
+    fn gone(&self) -> Vec<usize> {
+        self.barrier.gone()
     }
 
     fn abort(&mut self, message: &str) {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-pub(super) use self::imp::*;
+pub(crate) use self::imp::*;
 
 /// Marks `rank` as alive until this process ends or closes `file`. A record lock is released even
 /// while the process is a zombie, and a forked child doesn't inherit it.

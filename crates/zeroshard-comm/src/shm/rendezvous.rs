@@ -8,8 +8,9 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -19,6 +20,8 @@ use rustix::net::{
 use super::os;
 use crate::error::{Doing, Error, Result};
 use crate::job::Job;
+use crate::patience::Patience;
+use crate::presence::{Process, which_ended};
 
 const RETRY: Duration = Duration::from_millis(2);
 /// How long a process that has connected gets to say who it is.
@@ -32,21 +35,21 @@ pub(super) enum Star {
 }
 
 impl Star {
-    pub fn connect(job: Job, timeout: Duration) -> Result<Self> {
-        let name = format!("zeroshard-{:x}", job.key.0[0]);
-        let address = os::socket_address(&name).doing("name the job's socket")?;
+    pub fn connect(job: Job, timeout: Duration, processes: &[Process]) -> Result<Self> {
+        let mut wait = Wait { patience: Patience::default(), timeout, processes };
+        let address = os::socket_address(&job.key.name()).doing("name the job's socket")?;
         match job.rank {
             0 if job.size == 1 => Ok(Star::Hub(Vec::new())),
             0 => {
                 let listener = UnixListener::bind_addr(&address)
                     .doing("open the job's socket (does another process have RANK=0?)")?;
-                let spokes = admit(&listener, job, timeout);
+                let spokes = admit(&listener, job, &mut wait);
                 if let Some(path) = address.as_pathname() {
                     let _ = std::fs::remove_file(path);
                 }
                 spokes.map(Star::Hub)
             }
-            _ => call(&address, job, timeout).map(Star::Spoke),
+            _ => call(&address, job, &mut wait).map(Star::Spoke),
         }
     }
 
@@ -85,24 +88,41 @@ impl Star {
     }
 }
 
+/// The wait for the other ranks to start.
+struct Wait<'a> {
+    patience: Patience,
+    timeout: Duration,
+    processes: &'a [Process],
+}
+
+impl Wait<'_> {
+    /// Pauses, unless the `missing` ranks are too late or any has ended.
+    fn pause(&mut self, missing: Vec<usize>) -> Result<()> {
+        let (waited, ended) = (self.patience.waited()?, which_ended(self.processes));
+        if !ended.is_empty() {
+            return Err(Error::Exited(ended));
+        }
+        if waited > self.timeout {
+            return Err(Error::Late(missing, self.timeout));
+        }
+        std::thread::sleep((waited / 8).clamp(RETRY, 25 * RETRY));
+        Ok(())
+    }
+}
+
 /// What a rank says first: the secret, its rank and the job's size.
 fn greeting(job: Job) -> [u128; 3] {
     [job.key.0[1], job.rank as u128, job.size as u128]
 }
 
-fn admit(listener: &UnixListener, job: Job, timeout: Duration) -> Result<Vec<UnixStream>> {
+fn admit(listener: &UnixListener, job: Job, wait: &mut Wait<'_>) -> Result<Vec<UnixStream>> {
     listener.set_nonblocking(true).doing("open the job's socket")?;
-    let start = Instant::now();
     let mut spokes: Vec<Option<UnixStream>> = (1..job.size).map(|_| None).collect();
     while spokes.iter().any(Option::is_none) {
-        if start.elapsed() > timeout {
-            let missing = (1..job.size).filter(|rank| spokes[rank - 1].is_none());
-            return Err(Error::Late(missing.collect(), timeout));
-        }
         let stream = match listener.accept() {
             Ok((stream, _)) => stream,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                std::thread::sleep(RETRY);
+                wait.pause((1..job.size).filter(|rank| spokes[rank - 1].is_none()).collect())?;
                 continue;
             }
             Err(error) => return Err(error).doing("accept another rank"),
@@ -134,18 +154,23 @@ fn listen_to(mut stream: &UnixStream) -> Option<[u128; 3]> {
     Some(said)
 }
 
-fn call(address: &SocketAddr, job: Job, timeout: Duration) -> Result<UnixStream> {
-    let start = Instant::now();
+fn call(address: &SocketAddr, job: Job, wait: &mut Wait<'_>) -> Result<UnixStream> {
     let mut stream = loop {
         match UnixStream::connect_addr(address) {
             Ok(stream) if os::is_same_user(&stream) => break stream,
-            _ if start.elapsed() > timeout => return Err(Error::Late(vec![0], timeout)),
-            _ => std::thread::sleep(RETRY),
+            _ => wait.pause(vec![0])?,
         }
     };
-    // Longer than rank 0 waits, so that rank 0 is the one to say who is missing.
-    stream.set_read_timeout(Some(timeout.saturating_add(GREETING))).doing("greet rank 0")?;
     stream.write_all(bytemuck::cast_slice(&greeting(job))).doing("greet rank 0")?;
+    // Longer than rank 0 waits, so that rank 0 is the one to say who is missing.
+    wait.timeout = wait.timeout.saturating_add(GREETING);
+    stream.set_read_timeout(Some(wait.timeout)).doing("greet rank 0")?;
+    let has_answer =
+        || poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&Default::default())) == Ok(1);
+    while !has_answer() {
+        // With an answer, a rank that has ended may simply be done.
+        wait.pause(vec![0]).or_else(|error| if has_answer() { Ok(()) } else { Err(error) })?;
+    }
     Ok(stream)
 }
 

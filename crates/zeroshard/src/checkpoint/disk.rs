@@ -16,6 +16,10 @@ fn attempt<T>(action: &str, path: &Path, run: impl FnOnce() -> io::Result<T>) ->
         let remedy = match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space",
             ErrorKind::NotFound => "give every rank the same folder, on a shared file system",
+            ErrorKind::Unsupported => {
+                "this file system can't hold checkpoints, as some mounted buckets can't; save to a \
+                 disk, and copy from there"
+            }
             _ => "check the disk and the permissions, or choose another folder",
         };
         Error::Checkpoint(format!("could not {action} {}: {error}; {remedy}", path.display()))
@@ -98,6 +102,23 @@ pub fn remove_file(path: &Path) -> Result<()> {
     })
 }
 
+/// Deletes a file, and returns whether it was this call that did so.
+pub fn take_file(path: &Path) -> bool {
+    attempt("delete", path, || fs::remove_file(path)).is_ok()
+}
+
+/// Creates an empty file, unless there is one. Returns whether it did.
+pub fn create_if_absent(path: &Path) -> Result<bool> {
+    attempt("create", path, || match File::create_new(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        result => result.map(|_| true),
+    })
+}
+
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    attempt("replace", to, || fs::rename(from, to))
+}
+
 /// Removes a folder if nothing is in it.
 pub fn remove_if_empty(path: &Path) {
     attempt("delete", path, || fs::remove_dir(path)).ok();
@@ -106,6 +127,11 @@ pub fn remove_if_empty(path: &Path) {
 /// A file that gets its name only once all of it is on disk. If dropped before, it is deleted.
 pub struct NewFile {
     file: BufWriter<File>,
+    unnamed: Unnamed,
+}
+
+/// The same once it is closed. A mounted bucket uploads it only then.
+pub struct Unnamed {
     partial: PathBuf,
     /// The name that it still has to get.
     path: Option<PathBuf>,
@@ -115,28 +141,53 @@ impl NewFile {
     pub fn create(path: PathBuf) -> Result<Self> {
         let mut partial = path.clone();
         partial.as_mut_os_string().push(PARTIAL);
+        Self::create_as(partial, path)
+    }
+
+    pub fn create_as(partial: PathBuf, path: PathBuf) -> Result<Self> {
         remove_file(&partial)?;
-        let file = attempt("create", &partial, || File::create_new(&partial))?;
-        Ok(Self { file: BufWriter::with_capacity(1 << 16, file), partial, path: Some(path) })
+        Ok(Self::of(attempt("create", &partial, || File::create_new(&partial))?, partial, path))
+    }
+
+    /// Fills the empty file `partial`, which must exist.
+    pub fn open(partial: PathBuf, path: PathBuf) -> Result<Self> {
+        let open = || File::options().write(true).truncate(true).open(&partial);
+        Ok(Self::of(attempt("open", &partial, open)?, partial, path))
+    }
+
+    fn of(file: File, partial: PathBuf, path: PathBuf) -> Self {
+        let unnamed = Unnamed { partial, path: Some(path) };
+        Self { file: BufWriter::with_capacity(1 << 16, file), unnamed }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        attempt("write", &self.partial, || self.file.write_all(bytes))
+        attempt("write", &self.unnamed.partial, || self.file.write_all(bytes))
     }
 
-    /// Syncs and renames the file. The name lasts once its folder is synced too.
-    pub fn finish(mut self) -> Result<()> {
-        attempt("write", &self.partial, || self.file.flush())?;
-        attempt("sync", &self.partial, || self.file.get_ref().sync_all())?;
-        if let Some(path) = &self.path {
-            attempt("replace", path, || fs::rename(&self.partial, path))?;
-        }
+    /// Writes the `last` bytes, and syncs the file.
+    pub fn close(mut self, last: &[u8]) -> Result<Unnamed> {
+        let (file, partial) = (&mut self.file, &self.unnamed.partial);
+        attempt("write", partial, || file.write_all(last).and_then(|()| file.flush()))?;
+        attempt("sync", partial, || file.get_ref().sync_all())?;
+        Ok(self.unnamed)
+    }
+
+    /// Syncs and renames the file.
+    pub fn finish(self) -> Result<()> {
+        self.close(&[])?.name()
+    }
+}
+
+impl Unnamed {
+    /// Renames the file. The name lasts once its folder is synced too.
+    pub fn name(mut self) -> Result<()> {
+        self.path.iter().try_for_each(|path| rename(&self.partial, path))?;
         self.path = None;
         Ok(())
     }
 }
 
-impl Drop for NewFile {
+impl Drop for Unnamed {
     fn drop(&mut self) {
         if self.path.is_some() {
             remove_file(&self.partial).ok();
@@ -145,7 +196,5 @@ impl Drop for NewFile {
 }
 
 pub fn write_file(path: PathBuf, bytes: &[u8]) -> Result<()> {
-    let mut file = NewFile::create(path)?;
-    file.write(bytes)?;
-    file.finish()
+    NewFile::create(path)?.close(bytes)?.name()
 }

@@ -1,34 +1,28 @@
 //! A save under way, and its commit.
 //!
-//! Each save has file names of its own, so it never touches the checkpoint that it replaces. A rank
-//! renames its file once it is synced, and deletes it if it fails. That is all that rank 0 needs to
-//! commit, so a save in the background doesn't communicate.
+//! Each save has file names of its own, so it never touches the checkpoint that it replaces. It claims
+//! its number by creating its manifest-to-be. Before it commits, it deletes those of earlier saves to
+//! its tag, which then can't commit. So two jobs can't damage each other's checkpoint, and need no
+//! lock, which network file systems often lack.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::{self, PARTIAL};
-use super::folder::{self, shard_name};
+use super::disk::{self, NewFile};
+use super::folder::{self, LATEST, pending_name, sequence_of, shard_name};
 use super::manifest::{MANIFEST, Manifest};
-use super::shard::{ShardReader, ShardWriter};
-use super::{SaveOptions, list};
+use super::shard::ShardReader;
+use super::{SaveOptions, list, numbering};
 use crate::error::{Error, Result};
-
-/// A file with the latest tag, for tools that were written for DeepSpeed.
-const LATEST: &str = "latest";
 
 /// A checkpoint whose files are being written.
 #[derive(Clone, Debug)]
 pub struct Draft {
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub path: PathBuf,
     pub claim: Claim,
-    ranks: usize,
+    pub(super) ranks: usize,
     keep: Option<usize>,
 }
 
@@ -69,11 +63,40 @@ impl Draft {
             disk::remove_file(&self.path)?;
         }
         disk::create_folder(&self.path)?;
-        let found = list(&self.folder)?;
         // Replacing the latest checkpoint must not send the next load back to an older one.
-        let replaces_latest = folder::newest(&found).is_some_and(|found| found.path == self.path);
-        let latest = self.claim.latest || replaces_latest;
-        Ok(Claim { sequence: folder::next_sequence(&found), latest })
+        let latest = self.claim.latest
+            || self.path.join(MANIFEST).exists()
+                && folder::newest(&list(&self.folder)?)
+                    .is_some_and(|found| found.path == self.path);
+        let sequence = numbering::next(&self.folder, &self.path)?;
+        let own = pending_name(MANIFEST, sequence);
+        let claimed = disk::create_if_absent(&self.path.join(&own));
+        if !claimed.inspect_err(|_| disk::remove_if_empty(&self.path))? {
+            return Err(self.overtaken());
+        }
+        if self.names()?.iter().any(|name| *name != own && sequence_of(name) >= Some(sequence)) {
+            disk::remove_file(&self.path.join(own))?;
+            return Err(self.overtaken());
+        }
+        Ok(Claim { sequence, latest })
+    }
+
+    pub(super) fn names(&self) -> Result<Vec<String>> {
+        disk::names(&self.path).map_err(|error| disk::unreadable(&self.path, error))
+    }
+
+    fn overtaken(&self) -> Error {
+        Error::Checkpoint(format!(
+            "another job is saving {} too, so this save was dropped; give each job its own folder",
+            self.path.display()
+        ))
+    }
+
+    /// `error`, unless its cause is that a later save has deleted this one's files.
+    pub fn explain(&self, error: Error) -> Error {
+        let is_later = |name: &String| sequence_of(name) > Some(self.claim.sequence);
+        let is_overtaken = self.names().is_ok_and(|names| names.iter().any(is_later));
+        if is_overtaken && matches!(error, Error::Checkpoint(_)) { self.overtaken() } else { error }
     }
 
     pub fn tag(&self) -> &Path {
@@ -91,25 +114,45 @@ impl Draft {
         let seals = (0..self.ranks).map(|rank| Ok(ShardReader::open(self.file(rank), None)?.seal));
         let written = seals.collect::<Result<_>>().and_then(|files| {
             disk::sync_folder(&self.path)?;
-            disk::write_file(self.path.join(MANIFEST), &Manifest { files, ..manifest }.encode()?)
+            let pointer = self.write_pointer()?;
+            let own = self.path.join(pending_name(MANIFEST, sequence));
+            let file = NewFile::open(own, self.path.join(MANIFEST))?;
+            let file = file.close(&Manifest { files, ..manifest }.encode()?)?;
+            let is_earlier =
+                |name: &String| sequence_of(name).is_some_and(|other| other < sequence);
+            let mut claims = self
+                .names()?
+                .into_iter()
+                .filter(is_earlier)
+                .filter(|name| name.starts_with(MANIFEST));
+            claims.try_for_each(|name| disk::remove_file(&self.path.join(name)))?;
+            file.name().map(|()| pointer)
         });
-        written.inspect_err(|_| self.discard())?;
+        let pointer =
+            written.map_err(|error| self.explain(error)).inspect_err(|_| self.discard())?;
         // If this fails, either manifest may be the one that lasts, so the files of both stay.
         disk::sync_folder(&self.path)?;
-        let pointer = self.folder.join(LATEST);
-        if latest
-            && !pointer.is_dir()
-            && let Err(error) = disk::write_file(pointer, self.tag().as_os_str().as_encoded_bytes())
-        {
-            tracing::warn!("{} is saved, but {error}", self.path.display());
-        }
-        let tidied = folder::sweep(&self.path, |other| other != sequence).and_then(|()| {
+        pointer.map(disk::Unnamed::name).transpose().map_err(|error| self.explain(error))?;
+        let tidied = folder::sweep(&self.path, |other| other < sequence).and_then(|()| {
             self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep, sequence))
         });
         if let Err(error) = tidied {
             tracing::warn!("{} is saved, but older files remain: {error}", self.path.display());
         }
         Ok(())
+    }
+
+    /// The coming file `latest`, if this save changes it.
+    fn write_pointer(&self) -> Result<Option<disk::Unnamed>> {
+        let pointer = self.folder.join(LATEST);
+        if !self.claim.latest || pointer.is_dir() {
+            return Ok(None);
+        }
+        // A link may lead to another disk.
+        let home = if self.path.is_symlink() { &self.folder } else { &self.path };
+        let file =
+            NewFile::create_as(home.join(pending_name(LATEST, self.claim.sequence)), pointer)?;
+        file.close(self.tag().as_os_str().as_encoded_bytes()).map(Some)
     }
 
     /// Deletes what was written, as far as possible.
@@ -120,83 +163,6 @@ impl Draft {
             || Manifest::read(&self.path).is_ok_and(|manifest| manifest.sequence != sequence)
         {
             folder::sweep(&self.path, |other| other == sequence).ok();
-        }
-    }
-
-    /// Waits until every rank's file has its final name, or `stop` has a message.
-    fn await_files(&self, stop: &Receiver<()>, timeout: Duration) -> Result<()> {
-        let (start, mut pause, mut absent) = (Instant::now(), Duration::from_millis(1), None);
-        loop {
-            let names = disk::names(&self.path).map_err(|e| disk::unreadable(&self.path, e))?;
-            let names: HashSet<String> = names.into_iter().collect();
-            let name = |rank| shard_name(rank, self.claim.sequence);
-            let Some(late) = (0..self.ranks).find(|&rank| !names.contains(&name(rank))) else {
-                return Ok(());
-            };
-            // One listing can miss both names of a file that is being renamed.
-            let before = absent;
-            absent = (!names.contains(&(name(late) + PARTIAL))).then_some(late);
-            let stopped = stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
-            if stopped || absent.is_some() && absent == before || start.elapsed() > timeout {
-                return Err(Error::Checkpoint(format!(
-                    "rank {late} did not finish writing {}; see that rank's log, or raise \
-                     zeroshard.timeout_s if it is only slow",
-                    self.file(late).display()
-                )));
-            }
-            pause = (2 * pause).min(Duration::from_millis(100));
-        }
-    }
-}
-
-/// A thread that writes one rank's file, and on rank 0 commits. Dropping it waits for it.
-pub struct Background {
-    pub draft: Draft,
-    thread: Option<JoinHandle<Result<()>>>,
-    stop: Sender<()>,
-}
-
-impl Background {
-    /// Writes `parts`. The rank that has the `manifest` then waits for the others, up to `timeout`.
-    pub fn start(
-        draft: Draft,
-        mut writer: ShardWriter,
-        parts: Vec<Vec<u8>>,
-        manifest: Option<Manifest>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let ((stop, stopped), own) = (mpsc::channel(), draft.clone());
-        let run = move || {
-            parts.into_iter().try_for_each(|part| writer.write(&part))?;
-            writer.finish()?;
-            let Some(manifest) = manifest else { return Ok(()) };
-            own.await_files(&stopped, timeout)?;
-            own.commit(manifest)
-        };
-        let thread = std::thread::Builder::new().name("zeroshard-save".into()).spawn(run);
-        let thread = thread.map_err(|error| {
-            Error::System(format!("could not start a thread: {error}; save without async_save"))
-        })?;
-        Ok(Self { draft, thread: Some(thread), stop })
-    }
-
-    /// Ends the wait for the other ranks, because one of them has failed.
-    pub fn stop(&self) {
-        self.stop.send(()).ok();
-    }
-
-    /// Waits for the thread. Only the first call has its result.
-    pub fn join(&mut self) -> Result<()> {
-        let panicked = |_| Err(Error::System("the thread that saves panicked; save again".into()));
-        self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(panicked))
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        if let Err(error) = self.join() {
-            tracing::error!("the save of {} failed: {error}", self.draft.path.display());
-            self.draft.discard();
         }
     }
 }

@@ -11,14 +11,19 @@ use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut};
 use super::TensorType;
 
 /// A whole tensor of any dtype.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tensor<'a> {
     /// The format of its elements.
     pub dtype: TensorType,
     /// Its shape.
     pub shape: Vec<usize>,
     /// Its elements in row-major order, little-endian, at any alignment.
+    #[serde(serialize_with = "in_one_piece")]
     pub bytes: Cow<'a, [u8]>,
+}
+
+fn in_one_piece<S: serde::Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_bytes(bytes)
 }
 
 /// Tensors by name.

@@ -8,6 +8,12 @@ use super::imported::refuse_strangers;
 use super::manifest::{MANIFEST, MOST_COUNT, Manifest};
 use crate::error::{Error, Result};
 
+/// A file with the latest tag, for tools that were written for DeepSpeed.
+pub(super) const LATEST: &str = "latest";
+/// The kinds of stray files.
+pub(super) const TENSORS: &str = "safetensors";
+pub(super) const NOTE: &str = "note";
+
 /// A sub-folder that a save has written to.
 #[derive(Debug)]
 pub struct Found {
@@ -39,13 +45,34 @@ pub(super) fn shard_name(rank: usize, sequence: u64) -> String {
     format!("rank{rank}.save{sequence}.safetensors")
 }
 
-/// The save that a file belongs to, if it has the name of a rank's file.
-fn sequence_of(name: &str) -> Option<u64> {
-    let name = name.strip_suffix(PARTIAL).unwrap_or(name);
-    let numbers = name.strip_prefix("rank")?.strip_suffix(".safetensors")?;
-    let (rank, sequence) = numbers.split_once(".save")?;
-    let (rank, sequence) = (rank.parse().ok()?, sequence.parse().ok()?);
-    (sequence < MOST_COUNT && name == shard_name(rank, sequence)).then_some(sequence)
+/// What will become `name` once the save `sequence` commits.
+pub(super) fn pending_name(name: &str, sequence: u64) -> String {
+    format!("{name}.save{sequence}{PARTIAL}")
+}
+
+/// A file that one rank has left for a rescue. No save has taken it over yet.
+pub(super) fn stray_name(rank: usize, rescue: u64, kind: &str) -> String {
+    format!("rank{rank}.rescue{rescue}.{kind}")
+}
+
+/// The save that a file belongs to, if it has one of our names. A stray one is before all saves.
+pub(super) fn sequence_of(name: &str) -> Option<u64> {
+    let whole = name.strip_suffix(PARTIAL).unwrap_or(name);
+    let number = |text: &str| text.parse::<u64>().ok();
+    let Some((owner, rest)) = whole.split_once(".save") else {
+        let (rank, rest) = whole.strip_prefix("rank")?.split_once(".rescue")?;
+        let (rescue, kind) = rest.split_once('.')?;
+        return number(rank)
+            .and(number(rescue))
+            .filter(|_| [TENSORS, NOTE].contains(&kind))
+            .and(Some(0));
+    };
+    let sequence = number(rest.split('.').next()?).filter(|&sequence| sequence < MOST_COUNT)?;
+    let is_ours = match owner.strip_prefix("rank") {
+        Some(rank) => whole == shard_name(rank.parse().ok()?, sequence),
+        None => [MANIFEST, LATEST].iter().any(|of| name == pending_name(of, sequence)),
+    };
+    is_ours.then_some(sequence)
 }
 
 pub(super) fn tagged(folder: &Path, tag: &str) -> Result<PathBuf> {
@@ -92,11 +119,6 @@ pub(super) fn newest(found: &[Found]) -> Option<&Found> {
     found.iter().rfind(|found| found.is_candidate())
 }
 
-pub(super) fn next_sequence(found: &[Found]) -> u64 {
-    let used = found.iter().flat_map(|found| [Some(found.sequence()), found.last_begun]);
-    used.flatten().filter(|&sequence| sequence < MOST_COUNT).max().unwrap_or(0) + 1
-}
-
 /// The checkpoint `tag` in `folder`. With no tag it is `folder` itself if that is a checkpoint, and
 /// otherwise the newest complete one in it, if there is any.
 pub fn find(folder: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
@@ -132,9 +154,12 @@ pub fn find(folder: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
     )))
 }
 
-/// Deletes the ranks' files in `path` whose save is `doomed`, and then `path` if it is empty.
+/// Deletes our files in `path` whose save is `doomed`, and then `path` if it is empty.
 pub(super) fn sweep(path: &Path, doomed: impl Fn(u64) -> bool) -> Result<()> {
-    for name in disk::names(path).map_err(|error| disk::unreadable(path, error))? {
+    let mut names = disk::names(path).map_err(|error| disk::unreadable(path, error))?;
+    // A save that has lost its manifest-to-be can no longer commit, so its files may go.
+    names.sort_by_key(|name| !name.starts_with(MANIFEST));
+    for name in names {
         if sequence_of(&name).is_some_and(&doomed) || name.strip_suffix(PARTIAL) == Some(MANIFEST) {
             disk::remove_file(&path.join(name))?;
         }

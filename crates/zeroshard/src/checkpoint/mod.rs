@@ -5,6 +5,7 @@
 //!
 //! May import: `monitor`, `numerics`.
 
+mod background;
 mod disk;
 mod draft;
 mod export;
@@ -14,15 +15,18 @@ pub(crate) mod faults;
 mod folder;
 mod imported;
 mod manifest;
+mod numbering;
 mod options;
 pub mod pretrained;
 mod reader;
 mod shard;
 pub(crate) mod state_dict;
+mod strays;
 
 pub use safetensors::Dtype as TensorType;
 
-pub(crate) use self::draft::{Background, Draft};
+pub(crate) use self::background::Background;
+pub(crate) use self::draft::Draft;
 pub use self::export::export;
 pub(crate) use self::export::{ModelFile, Source};
 pub use self::extras::{Expected, Extras, Key, Loaded, ParamState, Tensor, Tensors};
@@ -35,4 +39,5 @@ pub use self::options::{LoadOptions, SaveOptions};
 pub use self::reader::Checkpoint;
 pub(crate) use self::reader::Files;
 pub(crate) use self::shard::{Entry, Kind, ShardWriter};
+pub(crate) use self::strays::{Strays, newest_save, prepare_for_rescue};
 pub use crate::monitor::{Meter, Progress};

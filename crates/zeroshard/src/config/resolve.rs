@@ -59,6 +59,7 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         },
         reproducible: keys.flag("zeroshard.reproducible"),
         memory_limit: size("zeroshard.memory_limit"),
+        rescue: keys.text("zeroshard.rescue").map(PathBuf::from),
         timeout: Duration::from_secs_f64(keys.number("zeroshard.timeout_s").max(1e-9)),
         monitor: MonitorSettings {
             print_every: keys.whole("steps_per_print").filter(|&steps| steps > 0),

@@ -65,6 +65,9 @@ pub struct Settings {
     pub reproducible: bool,
     /// The host memory that the ranks on one machine may take: `None` for what is free, 0 for any.
     pub memory_limit: Option<usize>,
+    /// The folder that gets the last finished step when the job fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rescue: Option<PathBuf>,
     /// How long a rank waits for the others.
     pub timeout: Duration,
     /// What rank 0 says after a step.

@@ -15,6 +15,7 @@ mod masters;
 mod memory;
 mod moments;
 mod pass;
+mod rescue;
 mod skips;
 mod start;
 mod state;
@@ -76,6 +77,7 @@ pub struct Engine {
     first_skip: Option<String>,
     fp8: Arc<Mutex<Scales>>,
     checkpoints: checkpoint::Checkpoints,
+    rescue: Option<rescue::Rescue>,
     /// On rank 0 of a model that is trained.
     monitor: Option<Monitor>,
 }
@@ -162,6 +164,12 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        // A front end that moves the bytes can't be asked now, and must have waited by itself.
+        if self.world.facts.transport != "torch"
+            && let Err(error) = pollster::block_on(self.finish_saving())
+        {
+            tracing::error!("the save in the background failed: {error}");
+        }
         self.world.forget(self.id);
     }
 }

@@ -38,6 +38,7 @@ impl Engine {
 
     /// Checks that all ranks are about to write the same to that optimizer's state of `param`.
     pub async fn check_foreign_write(&self, param: usize, hash: i64) -> Result<()> {
+        self.note_write();
         let what = format!("state of {}", self.layout.params[param].name);
         check_alike(&self.together(CALL).share(&(param, 0_usize, hash as u64)).await?, &what)
     }

@@ -61,7 +61,8 @@ impl Engine {
         }
 
         let shared = world.facts.shares_memory;
-        let access = Access { views: runner == Runner::Views, shared, on_accelerator };
+        let rescued = shared && settings.rescue.is_some() && !updaters.is_empty();
+        let access = Access { views: runner == Runner::Views, shared, rescued, on_accelerator };
         let store = (runner != Runner::Torch || settings.offloads())
             .then(|| Store::new(&layout, rank, settings, trained, access))
             .transpose()
@@ -85,6 +86,7 @@ impl Engine {
         let mut executor = driver.guard(executor)?;
         executor.measures_sent = !on_accelerator;
         driver.add(executor, Passes::new(id, &layout, policy));
+        drop(driver);
         config
             .warnings()
             .iter()
@@ -92,7 +94,7 @@ impl Engine {
             .for_each(|warning| tracing::warn!("{warning}"));
 
         let (scaler, counts) = (Scaler::new(settings.loss_scale), vec![0; layout.params.len()]);
-        Ok(Self {
+        let mut engine = Self {
             world: world.clone(),
             id,
             config: config.clone(),
@@ -110,8 +112,11 @@ impl Engine {
             first_skip: None,
             fp8,
             checkpoints: Default::default(),
+            rescue: None,
             monitor,
-        })
+        };
+        engine.arm(CALL).await?;
+        Ok(engine)
     }
 }
 
@@ -160,6 +165,7 @@ fn describe(settings: &Settings, model: &Model) -> Vec<String> {
     let mut values = serde_json::to_value(settings).unwrap_or_default();
     // Also where they are absent, so that the ranks' lines stay aligned.
     values["shard_size"] = settings.shard_size.into();
+    values["rescue"] = serde_json::json!(settings.rescue);
     values["reduce_dtype"] = serde_json::json!(settings.reduce_dtype);
     let settings = values
         .as_object()

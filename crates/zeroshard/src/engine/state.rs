@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use zeroshard_kernels::Floats;
+use zeroshard_kernels::{Dtype, Floats};
 
 use super::Engine;
 use super::writes::follow;
@@ -56,6 +56,11 @@ impl Engine {
         piece: Floats<'_>,
     ) -> Result<()> {
         assert_eq!(piece.numel(), self.own_range(param).len(), "a piece must be whole");
+        let has_master =
+            self.layout.params[param].dtype != Dtype::F32 && self.progress.counts[param] > 0;
+        if name != GRAD && !(name == WEIGHT && has_master) {
+            self.note_write();
+        }
         self.execute(async |executor| executor.write(param, name, piece).await).await
     }
 

@@ -5,6 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::{Rule, Squares, Step};
 
 use super::Engine;
+use super::rescue::Gap;
 use crate::error::{Error, Result};
 use crate::executor::Fault;
 use crate::monitor::{Activity, StepReport};
@@ -126,6 +127,7 @@ impl Engine {
         let skipped = if squares.is_finite() { self.accept() } else { self.skip(&findings)? };
         self.driver().executor(self.id).was_skipped = skipped.is_some();
         let params = if skipped.is_none() { params } else { Vec::new() };
+        self.withdraw(Gap::Updating);
         params.iter().for_each(|&param| self.progress.counts[param] += 1);
         let lr = updaters.first().and_then(Updater::lr).unwrap_or(0.0);
         let report =

@@ -31,6 +31,7 @@ impl Engine {
     /// Every rank must call it.
     pub async fn open_masters(&mut self, call: &str) -> Result<()> {
         self.meet(call, None).await?;
+        self.note_write();
         self.merge_writes().await
     }
 

@@ -14,6 +14,8 @@ pub enum Request {
     AllGather { part: Vec<u8>, timeout: Duration },
     /// Tell the other ranks, as far as possible, that this one gives up and why.
     Abort { message: String },
+    /// Answer with a byte for each rank, which is 1 if it is known to have ended.
+    Gone,
     /// Start to gather one bucket of a gather: in FP8 if there are `scales`, one for each parameter.
     Gather { gather: usize, bucket: usize, scales: Option<Vec<f32>>, keep: bool },
     /// The host executor has gathered one.

@@ -1,6 +1,7 @@
 //! Drives the schedule: feeds it events, and has the executors carry out its commands.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -27,6 +28,8 @@ pub(crate) struct Driver {
     /// The number of the next engine.
     pub created: usize,
     pub timeout: Duration,
+    /// The newest engine that has trained with each folder for a rescue.
+    pub rescuers: BTreeMap<PathBuf, usize>,
     /// The user's word for the call under way.
     pub call: String,
     /// Set once a collective has failed. The ranks are then out of step for good.
@@ -48,6 +51,7 @@ impl Driver {
             executors: BTreeMap::new(),
             created: 0,
             timeout,
+            rescuers: BTreeMap::new(),
             call: String::new(),
             broken: None,
             clock: world.clock.clone(),
@@ -182,6 +186,20 @@ impl Driver {
 
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
+    }
+
+    /// Whether this rank has given up, or can see that another has.
+    pub fn has_failed(&self) -> bool {
+        self.is_broken() || self.transport.iter().any(|transport| lock(transport).has_failed())
+    }
+
+    /// The ranks that are known to have ended. It works in a broken world too.
+    pub async fn gone(&mut self) -> Result<Vec<usize>> {
+        if let Some(transport) = &self.transport {
+            return Ok(lock(transport).gone());
+        }
+        let flags = self.mailbox.ask(None, Request::Gone, self.size).await?;
+        Ok((0..self.size).filter(|&rank| (*flags).as_ref()[rank] != 0).collect())
     }
 
     fn check(&self) -> Result<()> {

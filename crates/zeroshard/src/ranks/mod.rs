@@ -47,15 +47,14 @@ impl World {
     /// Joins the ranks that `zeroshard launch` started, or with the `mpi` feature, `mpirun` or
     /// `srun`. Without a launcher, there is one rank.
     ///
-    /// Every call in a process returns the same world.
+    /// Every call in a process returns the same world, until that has failed. Ranks on one machine
+    /// that all call it again then get a new one.
     pub fn from_env() -> Result<Self> {
         static WORLD: Mutex<Option<World>> = Mutex::new(None);
         let mut world = lock(&WORLD);
         match &*world {
-            Some(world) => Ok(world.clone()),
-            None => {
-                Ok(world.insert(Self::over_transport(connect_from_env(DEFAULT_TIMEOUT)?)).clone())
-            }
+            Some(world) if !(world.facts.shares_memory && world.has_failed()) => Ok(world.clone()),
+            _ => Ok(world.insert(Self::over_transport(connect_from_env(DEFAULT_TIMEOUT)?)).clone()),
         }
     }
 
@@ -171,6 +170,12 @@ impl World {
         }
     }
 
+    /// Whether the ranks can't go on together, as far as this one can tell without waiting.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        self.driver.try_lock().is_some_and(|driver| driver.has_failed())
+    }
+
     /// The front end could not carry out a request. Returns the error for its user.
     #[doc(hidden)]
     pub fn fail(&self, cause: zeroshard_comm::Error) -> Error {
@@ -187,6 +192,10 @@ impl World {
         let mut driver = self.driver.lock_blocking();
         self.free_dropped(&mut driver);
         driver
+    }
+
+    pub(crate) fn try_driver(&self) -> Option<async_lock::MutexGuard<'_, Driver>> {
+        self.driver.try_lock()
     }
 
     /// Frees an engine's buffers. It never waits: a garbage collector may call it at any time.

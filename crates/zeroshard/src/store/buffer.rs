@@ -98,6 +98,9 @@ impl Drop for Extent {
 pub(super) struct Buffer {
     pub memory: Memory,
     pub extent: Option<Extent>,
+    /// The other ranks' memory and every rank's file, by rank. They are empty unless it is shared.
+    pub peers: Vec<Option<PeerMemory>>,
+    pub files: Vec<DiskFile>,
     /// Each bucket's bytes, and whether they are in the extent.
     pub buckets: Vec<(Range<usize>, bool)>,
 }

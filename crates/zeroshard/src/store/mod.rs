@@ -3,6 +3,7 @@
 //! May import: `config`, `layout`, `numerics`.
 
 mod buffer;
+mod peers;
 mod state;
 mod stream;
 mod update;
@@ -12,8 +13,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use zeroshard_comm::{DiskFile, Memory, Result};
-use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut};
+use zeroshard_comm::{Memory, Result};
+use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, MOMENTS};
 
 pub use self::buffer::Region;
 pub(crate) use self::buffer::Source;
@@ -33,6 +34,8 @@ pub(crate) struct Access {
     pub views: bool,
     /// Whether other ranks read them.
     pub shared: bool,
+    /// Whether they may also read the masters and moments, to rescue them.
+    pub rescued: bool,
     /// Whether the model is on an accelerator, so that a forked process has no use for any state.
     pub on_accelerator: bool,
 }
@@ -77,6 +80,9 @@ impl Store {
         }
         store.add(WEIGHT, |_| true)?;
         used.into_iter().try_for_each(|(name, used)| store.add(name, |bucket| used[bucket]))?;
+        // Ranks can share a buffer only together, so not when one of them first needs it.
+        let mut later = MOMENTS.into_iter().chain([MASTER]).filter(|_| access.rescued);
+        later.try_for_each(|name| store.add(name, |_| false))?;
         Ok(store)
     }
 
@@ -91,10 +97,12 @@ impl Store {
         let on_disk =
             |bucket: usize| folder.is_some() && !(is_weight && layout.buckets[bucket].kept);
         let size = |bucket: usize| self.dtype(layout.buckets[bucket].params[0], name).size();
-        // Weights are laid out alike on every rank, so that each can find the others'.
+        let is_shared = self.access.shared && is_weight || self.access.rescued;
+        // What is shared is laid out alike on every rank, so that each can find the others'.
         let len = |bucket: usize| match is_weight {
             true if self.is_viewed(bucket) => layout.buckets[bucket].gathered_len,
             true => layout.buckets[bucket].shard_len,
+            false if is_shared => layout.buckets[bucket].shard_len,
             false => layout.shard_len(bucket, self.rank),
         };
         let sizes: Vec<_> = buckets().map(|bucket| size(bucket) * len(bucket)).collect();
@@ -104,22 +112,17 @@ impl Store {
             let start = places[bucket].start;
             start..start + size(bucket) * layout.shard_len(bucket, self.rank)
         });
-        let (reserved, pooled) = (Vec::from_iter(reserved), !(is_weight && self.access.shared));
+        let (reserved, pooled) = (Vec::from_iter(reserved), !is_shared);
         let extent = folder.as_ref().map(|folder| Extent::new(folder, total, &reserved, pooled));
         let (extent, buckets) =
             (extent.transpose()?, places.into_iter().zip(buckets().map(on_disk)));
-        let buffer = Buffer { extent, buckets: buckets.collect(), memory: Memory::zeroed(total)? };
+        let (memory, peers, files) = (Memory::zeroed(total)?, Vec::new(), Vec::new());
+        let buffer = Buffer { extent, buckets: buckets.collect(), memory, peers, files };
         if self.access.on_accelerator {
             buffer.memory.hide_from_forks();
         }
         self.buffers.insert(name, buffer);
         Ok(())
-    }
-
-    /// The memory of the weights, which may be replaced before any is written, and their file.
-    pub fn weights(&mut self) -> (&mut Memory, Option<&DiskFile>) {
-        let buffer = self.buffers.get_mut(WEIGHT).expect("every store has weights");
-        (&mut buffer.memory, buffer.extent.as_ref().map(|extent| &*extent.file))
     }
 
     /// Whether the model computes on this store's copy of `bucket`.
@@ -156,7 +159,7 @@ impl Store {
     }
 
     /// Where some `elements` of `rank`'s piece of `param` are in that rank's buffer. For another
-    /// rank, that holds only for the weights.
+    /// rank, that holds only if the buffer is shared.
     pub fn bytes(
         &self,
         param: usize,
@@ -182,11 +185,7 @@ impl Store {
 
     /// Some `elements` of this rank's piece of `param`, to read. The buffer must exist.
     pub fn source(&self, param: usize, name: &'static str, elements: &Range<usize>) -> Source<'_> {
-        let (buffer, bytes) = (&self.buffers[name], self.bytes(param, name, self.rank, elements));
-        match buffer.on_disk(self.layout.places[param].bucket, &bytes) {
-            Some((file, bytes)) => Source::Disk(file, bytes),
-            None => Source::Memory(&buffer.memory.bytes()[bytes]),
-        }
+        self.source_of(self.rank, (param, name), elements)
     }
 
     /// Lets `change` write some `elements` of this rank's piece of `param`. On disk they come in

@@ -124,8 +124,9 @@ fn a_background_save_commits_while_the_ranks_do_nothing() {
 fn a_background_failure_surfaces_once_at_the_next_save_or_load() {
     let scratch = tempdir().unwrap();
     let folder = scratch.path();
-    // The manifest can't be created where a folder is.
-    fs::create_dir_all(folder.join("blocked").join(format!("{MANIFEST}.partial"))).unwrap();
+    // The manifest can't be put where a folder is.
+    let obstacle = folder.join("blocked").join(MANIFEST);
+    fs::create_dir_all(&obstacle).unwrap();
     on_ranks(2, |world| {
         let mut engine = trained(world, &plain(), 1);
         let blocked = SaveOptions::new().tag("blocked").async_save(true);
@@ -135,6 +136,7 @@ fn a_background_failure_surfaces_once_at_the_next_save_or_load() {
         assert!(error.unwrap_err().to_string().contains("background save"));
         save(&mut engine, folder, blocked);
         assert_refused(&mut engine, folder, LoadOptions::new(), &["background save", "blocked"]);
+        fs::remove_dir(&obstacle).ok();
         assert!(load(&mut engine, folder, LoadOptions::new()).unwrap().is_none());
     });
 }

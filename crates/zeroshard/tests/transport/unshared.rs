@@ -57,6 +57,10 @@ impl Transport for Unshared {
         Ok(Shared { own: Memory::zeroed(len)?, peers: Vec::new() })
     }
 
+    fn has_failed(&self) -> bool {
+        self.0.has_failed()
+    }
+
     fn abort(&mut self, message: &str) {
         self.0.abort(message);
     }

@@ -116,6 +116,8 @@ pub static KEYS: &[Key] = &[
     key("zeroshard.memory_limit", COUNT, "what is free",
         "Bytes of host memory that the ranks on one machine may plan to take; 0 is no check."),
     key("zeroshard.timeout_s", Number(SECONDS), "600", "Seconds that a rank waits for the others."),
+    key("zeroshard.rescue", Text, "",
+        "A folder that gets the last finished step [when the job fails](failures.md#rescue) or gets SIGTERM."),
     key("zeroshard.max_skipped_steps", COUNT, "10",
         "Steps in a row that may be skipped for a cause that the loss scale can't cure."),
 

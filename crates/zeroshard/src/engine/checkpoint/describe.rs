@@ -8,13 +8,13 @@ use zeroshard_kernels::Dtype;
 
 use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, SavedWindow, VERSION};
 use crate::config::LossScale;
-use crate::engine::Engine;
+use crate::engine::{Engine, Progress};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 
 /// What one rank has of a parameter's state, under an optimizer without kernels.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Outline {
+#[derive(Clone, Serialize, Deserialize)]
+pub(in crate::engine) struct Outline {
     param: usize,
     pieces: Vec<String>,
     tensors: Vec<String>,
@@ -22,8 +22,15 @@ pub(super) struct Outline {
     scalars: Vec<(String, String)>,
 }
 
+impl Outline {
+    /// It, or unless it is the rank's `own`, a guess at another rank's that has no whole tensors.
+    pub fn as_seen_on(&self, own: bool) -> Self {
+        Self { tensors: if own { self.tensors.clone() } else { Vec::new() }, ..self.clone() }
+    }
+}
+
 impl Engine {
-    pub(super) fn outline(&self, extras: &Extras<'_>) -> Result<Vec<Outline>> {
+    pub(in crate::engine) fn outline(&self, extras: &Extras<'_>) -> Result<Vec<Outline>> {
         let mut outlines = Vec::new();
         for (&param, state) in &extras.states {
             let Some(spec) = self.layout.params.get(param).filter(|_| extras.optimizer.is_some())
@@ -55,15 +62,16 @@ impl Engine {
         Ok(outlines)
     }
 
-    /// The manifest, still without files. Its parameters are the same on every rank.
-    pub(super) fn manifest(
+    /// The manifest, still without files and values. It is the same on every rank.
+    pub(in crate::engine) fn manifest(
         &self,
+        progress: &Progress,
         extras: &Extras<'_>,
         outlines: &[Vec<Outline>],
         exclude_frozen: bool,
         window: Option<SavedWindow>,
     ) -> Result<Manifest> {
-        let (layout, counts) = (&self.layout, &self.progress.counts);
+        let (layout, counts) = (&self.layout, &progress.counts);
         let has_masters: Vec<bool> = (layout.buckets.iter())
             .map(|bucket| !bucket.frozen || bucket.params.iter().any(|&param| counts[param] > 0))
             .collect();
@@ -102,30 +110,36 @@ impl Engine {
             });
         }
         let settings = self.settings();
-        let mut manifest = Manifest {
+        Ok(Manifest {
             version: if window.is_some() { VERSION } else { 1 },
             window,
             sequence: 0,
             latest: true,
             stage: settings.stage,
             precision: settings.precision,
-            steps: self.steps(),
-            skipped_steps: self.skipped_steps(),
-            schedule_steps: self.schedule_steps(),
+            steps: progress.steps,
+            skipped_steps: progress.skipped,
+            schedule_steps: self.schedule_steps_at(progress),
             dynamic_scale: matches!(settings.loss_scale, LossScale::Dynamic { .. }),
-            scaler: self.progress.scaler.clone(),
+            scaler: progress.scaler.clone(),
             params,
             keys: Vec::new(),
             values: BTreeMap::new(),
             files: Vec::new(),
-        };
-        if self.world.rank() == 0 {
-            let names: Vec<&str> = layout.params.iter().map(|param| &*param.name).collect();
-            manifest.keys = extras.state_dict(&names)?.into_iter().map(|(key, _)| key).collect();
-            manifest.values = extras.values.clone();
-            // What can't be stored is refused now, not after the files are written.
-            manifest.encode()?;
-        }
+        })
+    }
+
+    /// Adds what it takes from rank 0's `extras`.
+    pub(in crate::engine) fn with_values(
+        &self,
+        mut manifest: Manifest,
+        extras: &Extras<'_>,
+    ) -> Result<Manifest> {
+        let names: Vec<&str> = self.layout.params.iter().map(|param| &*param.name).collect();
+        manifest.keys = extras.state_dict(&names)?.into_iter().map(|(key, _)| key).collect();
+        manifest.values = extras.values.clone();
+        // What can't be stored is refused now, not after the files are written.
+        manifest.encode()?;
         Ok(manifest)
     }
 }

@@ -12,6 +12,7 @@ use crate::checkpoint::{
 };
 use crate::config::LossScale;
 use crate::engine::Engine;
+use crate::engine::rescue::Gap;
 use crate::error::{Error, Result};
 use crate::monitor::Progress;
 use crate::numerics::Scaler;
@@ -115,6 +116,8 @@ impl Engine {
             .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected));
         let extras = self.together(LOAD).succeed(verified).await?;
 
+        self.rearm(LOAD).await?;
+        self.withdraw(Gap::NoStep);
         self.drop_window().await?;
         let filled = match self.restore_counts(&fit, summed, options, expected) {
             Ok(()) => self.fill(&mut files, &fills, &mut meter).await,

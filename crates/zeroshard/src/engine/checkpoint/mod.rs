@@ -12,7 +12,13 @@ mod save;
 mod tests;
 mod window;
 
-use super::Engine;
+use std::time::Duration;
+
+use zeroshard_comm::Patience;
+
+pub(super) use self::describe::Outline;
+pub(super) use self::save::Origin;
+use super::{Engine, Progress};
 use crate::checkpoint::Background;
 use crate::error::{Error, Result};
 
@@ -38,12 +44,29 @@ impl Engine {
 
     /// Waits for this rank's part of a save in the background, without the other ranks. It is for
     /// the end of a process, when they may be gone.
-    pub fn finish_saving(&mut self) -> Result<()> {
-        self.checkpoints.saving.take().map_or(Ok(()), |mut saving| saving.join())
+    pub async fn finish_saving(&mut self) -> Result<()> {
+        let Some(mut saving) = self.checkpoints.saving.take() else { return Ok(()) };
+        let (mut patience, mut pause) = (Patience::default(), Duration::from_millis(1));
+        while !saving.is_finished() {
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(200));
+            // A garbage collector may drop an engine in the middle of another's call.
+            let gone = match (patience.waited(), self.world.try_driver()) {
+                (Ok(_), Some(mut driver)) => driver.gone().await.unwrap_or_default(),
+                (Ok(_), None) => Vec::new(),
+                (Err(_), _) => (0..self.world.size()).collect(),
+            };
+            saving.give_up_on(gone);
+        }
+        saving.join().inspect_err(|_| saving.draft.discard())
     }
 
     /// The updates that the schedule has counted.
     pub fn schedule_steps(&self) -> u64 {
-        (self.steps() - self.skipped_steps()).saturating_add_signed(self.checkpoints.schedule_lead)
+        self.schedule_steps_at(&self.progress)
+    }
+
+    fn schedule_steps_at(&self, progress: &Progress) -> u64 {
+        (progress.steps - progress.skipped).saturating_add_signed(self.checkpoints.schedule_lead)
     }
 }

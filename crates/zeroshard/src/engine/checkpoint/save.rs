@@ -16,9 +16,9 @@ use crate::store::{GRAD, MASTER};
 const SAVE: &str = "save_checkpoint";
 const WAIT: &str = "wait_for_checkpoint";
 
-/// Where the bytes of one tensor of this rank's file come from.
-enum Origin<'a> {
-    /// A range of this rank's piece of a parameter, to be stored in this format.
+/// Where the bytes of one tensor of a rank's file come from.
+pub(in crate::engine) enum Origin<'a> {
+    /// A range of its piece of a parameter, to be stored in this format.
     Executor(usize, &'static str, Range<usize>, Dtype),
     Caller(&'a [u8]),
 }
@@ -40,11 +40,14 @@ impl Engine {
         self.merge_writes().await?;
         let window = self.settle_window(SAVE).await?;
         let outlines = self.together(SAVE).all(self.outline(extras)).await?;
-        let prepared =
-            self.manifest(extras, &outlines, options.exclude_frozen, window).and_then(|manifest| {
-                let draft = Draft::new(folder, self.steps(), self.world.size(), options)?;
-                Ok((self.contents(&manifest, extras)?, manifest, draft))
-            });
+        let prepared = (|| {
+            let manifest =
+                self.manifest(&self.progress, extras, &outlines, options.exclude_frozen, window)?;
+            let manifest =
+                if self.world.rank() == 0 { self.with_values(manifest, extras)? } else { manifest };
+            let draft = Draft::new(folder, self.steps(), self.world.size(), options)?;
+            Ok((self.contents(self.world.rank(), &manifest, extras)?, manifest, draft))
+        })();
         let (contents, manifest, mut draft) = self.together(SAVE).succeed(prepared).await?;
         draft.claim = self.together(SAVE).on_rank_0(|| draft.begin()).await?;
 
@@ -71,14 +74,14 @@ impl Engine {
     /// Waits until the save in the background, if there is one, is complete or has failed. Every
     /// rank must call it.
     pub async fn wait_for_checkpoint(&mut self) -> Result<()> {
-        let Some(mut saving) = self.checkpoints.saving.take() else { return Ok(()) };
+        let leads = self.world.rank() == 0;
+        let Some(saving) = &mut self.checkpoints.saving else { return Ok(()) };
         // Rank 0's thread waits for the others' files, so it is joined once their fate is known.
-        let written = self
-            .together(WAIT)
-            .all(if self.world.rank() == 0 { Ok(()) } else { saving.join() })
-            .await;
+        let own = if leads { Ok(()) } else { saving.join() };
+        let written = self.together(WAIT).all(own).await;
+        let Some(mut saving) = self.checkpoints.saving.take() else { return Ok(()) };
         if written.is_err() {
-            saving.stop();
+            saving.give_up_on((0..self.world.size()).collect());
         }
         let committed = self
             .together(WAIT)
@@ -95,20 +98,20 @@ impl Engine {
 
     /// Returns `own` if it is a success on every rank, and otherwise deletes what was written.
     async fn or_discard<T>(&self, draft: &Draft, own: Result<T>) -> Result<T> {
-        let outcome = self.together(SAVE).succeed(own).await;
+        let outcome = self.together(SAVE).succeed(own.map_err(|error| draft.explain(error))).await;
         if outcome.is_err() && self.world.rank() == 0 {
             draft.discard();
         }
         outcome
     }
 
-    /// The tensors of this rank's file, in order. Weights are together, for loads that want no more.
-    fn contents<'a>(
+    /// The tensors of `rank`'s file, in order. Weights are together, for loads that want no more.
+    pub(in crate::engine) fn contents<'a>(
         &self,
+        rank: usize,
         manifest: &Manifest,
         extras: &'a Extras<'_>,
     ) -> Result<Vec<(Entry, Origin<'a>)>> {
-        let rank = self.world.rank();
         let whole = |name, Tensor { dtype, shape, bytes }: &'a Tensor<'_>| {
             (Entry { name, dtype: *dtype, shape: shape.clone() }, Origin::Caller(bytes))
         };
@@ -167,7 +170,7 @@ impl Engine {
     }
 
     /// Hands the bytes of each tensor to `take`, holding one at a time.
-    async fn each_part(
+    pub(in crate::engine) async fn each_part(
         &self,
         origins: &[Origin<'_>],
         mut take: impl FnMut(&[u8]) -> Result<()>,

@@ -6,7 +6,7 @@ use std::path::Path;
 use pollster::FutureExt;
 use zeroshard_kernels::Dtype;
 
-use crate::checkpoint::faults::PLANS;
+use crate::checkpoint::faults::{NO_RENAMES, PLANS};
 use crate::checkpoint::{Checkpoint, Expected, Extras, LoadOptions, Progress, SaveOptions, list};
 use crate::frontend::{Engine, MASTER, Model, Param, lock};
 use crate::{Config, Error, Result, World};
@@ -70,7 +70,11 @@ fn save_with_faults(options: &SaveOptions, failing: Range<usize>) -> Vec<String>
     let committed = commit.is_some_and(|commit| !failing.contains(&commit));
     assert_eq!(*found, [if committed { 2.0 } else { 1.0 }; 9], "{failing:?} of {log:#?}");
     match saved {
-        Ok(()) => assert!(committed),
+        // Only the deleting of older files may fail without an error.
+        Ok(()) => assert!(
+            failing.start > log.iter().position(|op| op == "replace latest").unwrap()
+                || failing.is_empty()
+        ),
         Err(Error::Checkpoint(message)) => assert!(message.contains("space"), "{message}"),
         Err(other) => panic!("{other:?}"),
     }
@@ -102,7 +106,7 @@ fn every_file_and_folder_is_synced_before_it_counts() {
             &format!("sync {file}.partial"),
             &format!("replace {file}"),
             "sync new",
-            "sync new/zeroshard-checkpoint.json.partial",
+            "sync new/zeroshard-checkpoint.json.save2.partial",
             "replace new/zeroshard-checkpoint.json",
             "sync new",
             "delete old/zeroshard-checkpoint.json",
@@ -126,4 +130,85 @@ fn a_background_save_with_a_failed_rank_ends_without_the_ranks_meeting() {
     })
     .unwrap();
     assert!(list(scratch.path()).unwrap().is_empty());
+}
+
+#[test]
+fn a_bucket_that_cannot_rename_is_refused_and_keeps_what_it_has() {
+    for async_save in [false, true] {
+        let scratch = tempfile::Builder::new().suffix(NO_RENAMES).tempdir().unwrap();
+        let (disk, bucket) = (tempfile::tempdir().unwrap(), scratch.path());
+        World::run_threads(2, |world| {
+            let (mut engine, options) = (engine(&world), SaveOptions::new().tag("best"));
+            save(&mut engine, disk.path(), &options, 1.0).unwrap();
+            if world.rank() == 0 {
+                std::fs::rename(disk.path().join("best"), bucket.join("best")).unwrap();
+            }
+            let error =
+                save(&mut engine, bucket, &options.async_save(async_save), 2.0).unwrap_err();
+            assert!(error.to_string().contains("mounted buckets"), "{error}");
+            assert_eq!(latest(&mut engine, bucket), [1.0; 9]);
+        })
+        .unwrap();
+        assert_eq!(std::fs::read_dir(bucket.join("best")).unwrap().count(), 3);
+    }
+}
+
+#[test]
+fn of_two_jobs_that_save_one_tag_at_once_one_checkpoint_is_whole() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (folder, turn) = (scratch.path(), std::sync::Barrier::new(4));
+    let job = |value: f32| {
+        let rounds = |world: World| {
+            let mut engine = engine(&world);
+            let round = |round: u16| {
+                let options = SaveOptions::new().tag("best").async_save(round % 3 == 0);
+                turn.wait();
+                let saved = save(&mut engine, folder, &options, value + f32::from(round));
+                turn.wait();
+                let loaded = engine
+                    .load_checkpoint(folder, &LoadOptions::new(), &Expected::default())
+                    .block_on();
+                (saved, loaded.map(|_| engine.read("read", 0, MASTER).block_on().unwrap()))
+            };
+            Vec::from_iter((0..60).map(round))
+        };
+        World::run_threads(2, rounds).unwrap().swap_remove(0)
+    };
+    let (first, second) = std::thread::scope(|scope| {
+        let other = scope.spawn(|| job(1000.0));
+        (job(0.0), other.join().unwrap())
+    });
+    for (round, ((a, loaded), (b, _))) in first.into_iter().zip(second).enumerate() {
+        let values = [(&a, 0.0), (&b, 1000.0)].into_iter().filter(|(saved, _)| saved.is_ok());
+        let values = Vec::from_iter(values.map(|(_, value)| vec![value + round as f32; 9]));
+        assert!(values.contains(&loaded.unwrap()), "{a:?} and {b:?}");
+        for error in [a, b].into_iter().filter_map(Result::err) {
+            assert!(error.to_string().contains("another job"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn in_a_large_folder_a_save_still_follows_what_another_process_put_there() {
+    let (scratch, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let folder = scratch.path();
+    World::run_threads(1, |world| {
+        let mut engine = engine(&world);
+        for tag in 0..40 {
+            save(&mut engine, folder, &SaveOptions::new().tag(tag.to_string()), 1.0).unwrap();
+        }
+        for (tag, number) in [("copied", 500), ("7", 900)] {
+            std::fs::create_dir_all(other.path().join(format!("x/rank0.save{number}.safetensors")))
+                .unwrap();
+            save(&mut engine, other.path(), &SaveOptions::new().tag(tag), 2.0).unwrap();
+            if std::fs::remove_dir_all(folder.join(tag)).is_ok() {
+                std::fs::write(folder.join("latest"), tag).unwrap();
+            }
+            std::fs::rename(other.path().join(tag), folder.join(tag)).unwrap();
+            assert_eq!(latest(&mut engine, folder), [2.0; 9]);
+            save(&mut engine, folder, &SaveOptions::new().tag("0"), 3.0).unwrap();
+            assert_eq!(latest(&mut engine, folder), [3.0; 9]);
+        }
+    })
+    .unwrap();
 }

@@ -43,7 +43,7 @@ impl Host {
         let len = form.bucket.gathered_len * form.size();
         let mut lease = keep.then(|| self.pool.lease(len)).transpose()?;
         let target = lease.as_mut().map(Lease::bytes_mut);
-        if self.peers.is_empty() && form.bucket.cut.is_some() {
+        if !self.shares_memory && form.bucket.cut.is_some() {
             self.trade_pieces(store, form, target)?;
         } else if let Some(target) = target {
             self.copy_pieces(store, form, target)?;
@@ -60,13 +60,7 @@ impl Host {
             let target = &mut target[layout.places[param].offset * form.size()..];
             for owner in owners.clone() {
                 let elements = layout.piece(param, owner).range;
-                let bytes = store.bytes(param, WEIGHT, owner, &(0..elements.len()));
-                let file = self.files.get(owner).filter(|_| !bucket.kept);
-                let from = match (file, self.peers.get(owner).and_then(Option::as_ref)) {
-                    (Some(file), _) => Source::Disk(file, bytes),
-                    (None, Some(peer)) => Source::Peer(peer, bytes),
-                    (None, None) => store.source(param, WEIGHT, &(0..elements.len())),
-                };
+                let from = store.source_of(owner, (param, WEIGHT), &(0..elements.len()));
                 form.carry(nth, from, &mut target[in_bytes(&elements, form.size())])?;
             }
         }
@@ -118,12 +112,9 @@ impl Host {
             }
             copied = true;
             for owner in layout.mesh.group_of(store.rank) {
-                let Some(Some(peer)) = self.peers.get(owner) else { continue };
                 for &param in &bucket.params {
-                    let len = layout.piece(param, owner).range.len();
-                    let bytes = store.bytes(param, WEIGHT, owner, &(0..len));
                     // SAFETY: the ranks met after their writes, and pass the barrier before the next.
-                    unsafe { peer.read(bytes.start, &mut store.weights().0.bytes_mut()[bytes]) };
+                    unsafe { store.fetch(param, owner) };
                 }
             }
         }

@@ -7,7 +7,7 @@ mod reduce;
 use std::ops::Range;
 use std::sync::Arc;
 
-use zeroshard_comm::{DiskFile, PeerMemory, Result};
+use zeroshard_comm::Result;
 
 pub use self::pool::Lease;
 use self::pool::Pool;
@@ -19,10 +19,7 @@ use crate::sync::lock;
 
 pub(super) struct Host {
     transport: SharedTransport,
-    /// The other ranks' weights, laid out like this rank's. Empty if ranks share no memory.
-    peers: Vec<Option<PeerMemory>>,
-    /// Every rank's weights on disk. Empty if there are none, or ranks share no memory.
-    files: Vec<DiskFile>,
+    shares_memory: bool,
     pub pool: Pool,
     held: Option<Held>,
     /// The first gradient that a reduce found not to be finite.
@@ -30,16 +27,12 @@ pub(super) struct Host {
 }
 
 impl Host {
-    /// Puts the weights of `store`, which are still unwritten, where the other ranks can read them.
+    /// Puts `store`, which is still unwritten, where the other ranks can read it.
     pub fn new(transport: &SharedTransport, store: &mut Store) -> Result<Self> {
         let pool = Pool::new(&store.layout)?;
-        let (memory, file) = store.weights();
-        let shared = lock(transport).share(memory.bytes().len())?;
-        *memory = shared.own;
-        let files =
-            file.map(|own| lock(transport).share_files(own)).transpose()?.unwrap_or_default();
-        let transport = Arc::clone(transport);
-        Ok(Self { transport, peers: shared.peers, files, pool, held: None, fault: None })
+        store.share(&mut **lock(transport))?;
+        let (shares_memory, transport) = (lock(transport).shares_memory(), Arc::clone(transport));
+        Ok(Self { transport, shares_memory, pool, held: None, fault: None })
     }
 }
 

@@ -74,7 +74,7 @@ impl Host {
 
         // Where every rank owns everything, one part of the outbox serves them all. Over a network that costs each
         // rank a copy from every other, so there they each sum a part and then trade the sums.
-        let split = bucket.cut.is_none() && self.peers.is_empty() && ranks > 2;
+        let split = bucket.cut.is_none() && !self.shares_memory && ranks > 2;
         let scattered = bucket.cut.is_some() || split;
         let targets = if scattered { ranks } else { 1 };
         let parts = if split { ranks } else { 1 };

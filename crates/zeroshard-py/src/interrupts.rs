@@ -1,0 +1,31 @@
+//! Lets Ctrl-C end a long wait in Rust.
+//!
+//! A signal only sets a flag in Python, so the wait must have Python run its handlers. That is safe:
+//! no thread waits for one of our locks while it holds the GIL, and the gate refuses a handler's call.
+
+use std::cell::{Cell, RefCell};
+
+use pyo3::prelude::*;
+use zeroshard::frontend::comm::interrupt_with;
+
+thread_local! {
+    /// Whether this thread is in [`detach`]. Rust's own threads must never ask for the GIL.
+    static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs `work` without the GIL. If a signal's handler raises meanwhile, its waits fail, and so does this.
+pub fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    interrupt_with(is_interrupted);
+    let was_detached = IS_DETACHED.replace(true);
+    let value = py.detach(work);
+    IS_DETACHED.set(was_detached);
+    RAISED.take().map_or(Ok(value), Err)
+}
+
+fn is_interrupted() -> bool {
+    if IS_DETACHED.get() && RAISED.with_borrow(Option::is_none) {
+        RAISED.set(Python::try_attach(|py| py.check_signals().err()).flatten());
+    }
+    RAISED.with_borrow(Option::is_some)
+}
