@@ -25,12 +25,13 @@ def adamw(params: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(params, lr=RATE, weight_decay=DECAY, fused=True)
 
 
-def torch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Step:
+def torch_loop(model: nn.Module, *optimizers: torch.optim.Optimizer) -> Step:
     def step(window: Tensor) -> Tensor:
         loss = loss_of(model, window)
         loss.backward()
-        if optimizer is not None:
+        if optimizers:
             nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
+        for optimizer in optimizers:
             optimizer.step()
         model.zero_grad()
         return loss
@@ -39,7 +40,7 @@ def torch_loop(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Ste
 
 
 def alone(model: nn.Module, bf16: bool) -> Step:
-    return torch_loop(model.bfloat16() if bf16 else model, None)
+    return torch_loop(model.bfloat16() if bf16 else model)
 
 
 def ddp(model: nn.Module, bf16: bool, sharded_optimizer: bool = False) -> Step:
@@ -66,7 +67,13 @@ def fsdp2(model: Any, bf16: bool) -> Step:
 
 
 def engine_loop(
-    library: str, stage: int, model: nn.Module, bf16: bool, clips_itself: bool = False, **keys: Any
+    library: str,
+    stage: int,
+    model: nn.Module,
+    bf16: bool,
+    clips_itself: bool = False,
+    make: Callable[[nn.Module], Any] = lambda model: adamw(model.parameters()),
+    **keys: Any,
 ) -> Step:
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -74,10 +81,8 @@ def engine_loop(
         "bf16": {"enabled": bf16},
         "zero_optimization": {"stage": stage},
     }
-    optimizer = adamw(model.parameters())
-    engine = __import__(library).initialize(model=model, optimizer=optimizer, config=config | keys)[
-        0
-    ]
+    given = {"optimizer": make(model), "model_parameters": model.parameters()}
+    engine = __import__(library).initialize(model=model, config=config | keys, **given)[0]
 
     def step(window: Tensor) -> Tensor:
         loss = loss_of(engine, window)
@@ -95,11 +100,36 @@ def with_rescue(model: nn.Module, bf16: bool) -> Step:
     return engine_loop("zeroshard", 3, model, bf16, zeroshard={"rescue": folder})
 
 
+def configs_muon(library: str, model: Any, bf16: bool) -> Step:
+    # Its rules know an embedding by its name.
+    for short, long in ("wte", "embed_tokens"), ("wpe", "embed_positions"):
+        body = model.transformer
+        setattr(body, long, module := body._modules.pop(short))
+        vars(body)[short] = module
+    muon = {"type": "Muon", "params": {"muon_lr": 10 * RATE, "adam_lr": RATE, "torch_adam": True}}
+    return engine_loop(library, 3, model, bf16, make=lambda _: None, optimizer=muon)
+
+
+def torchs_muon(model: Any) -> list[torch.optim.Optimizer]:
+    matrices = {p: None for p in model.transformer.h.parameters() if p.dim() == 2}
+    others = [p for p in model.parameters() if p not in matrices]
+    return [torch.optim.Muon(list(matrices), 10 * RATE), adamw(others)]
+
+
+def ddp_muon(model: nn.Module, bf16: bool) -> Step:
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return torch_loop(wrapped, *torchs_muon(model))
+
+
 CONTENDERS: dict[str, Callable[[nn.Module, bool], Step]] = {
     **{f"zeroshard-{stage}": partial(engine_loop, "zeroshard", stage) for stage in (3, 2, 1, 0)},
     "zeroshard-3-gloo": partial(engine_loop, "zeroshard", 3, zeroshard={"transport": "torch"}),
     "zeroshard-3-clip": partial(engine_loop, "zeroshard", 3, clips_itself=True),
     "zeroshard-3-rescue": with_rescue,
+    "zeroshard-3-muon": partial(configs_muon, "zeroshard"),
+    "deepspeed-3-muon": partial(configs_muon, "deepspeed"),
+    "torch-muon": partial(engine_loop, "zeroshard", 3, make=torchs_muon),
+    "ddp-muon": ddp_muon,
     "alone": alone,
     "ddp": ddp,
     "ddp-zero": partial(ddp, sharded_optimizer=True),

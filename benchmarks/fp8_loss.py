@@ -17,7 +17,7 @@ import zeroshard
 STEPS, ROWS, LENGTH, LAST = 300, 8, 64, 20
 
 
-def train(text: torch.Tensor, fp8: dict[str, Any]) -> torch.Tensor:
+def train(text: torch.Tensor, own: dict[str, Any]) -> torch.Tensor:
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "vocab_size": 256}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=3, **sizes))
@@ -30,7 +30,7 @@ def train(text: torch.Tensor, fp8: dict[str, Any]) -> torch.Tensor:
         "gradient_clipping": 1,
         "bf16": {"enabled": True},
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 1000},
-        "zeroshard": {"fp8": fp8},
+        "zeroshard": own,
     }
     engine = zeroshard.initialize(model=model, config=config)[0]
     generator, losses = torch.Generator().manual_seed(engine.global_rank), torch.zeros(STEPS)
@@ -50,7 +50,7 @@ def main() -> None:
     text = torch.tensor(list(Path(sys.argv[1]).read_bytes()))
     curves = {"bf16": train(text, {})}
     for recipe in ("delayed", "current"):
-        curves[f"FP8, {recipe}"] = train(text, {"enabled": True, "recipe": recipe})
+        curves[f"FP8, {recipe}"] = train(text, {"fp8": {"enabled": True, "recipe": recipe}})
     if dist.get_rank() > 0:
         return
     from matplotlib import pyplot

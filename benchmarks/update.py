@@ -27,12 +27,13 @@ def weights() -> nn.ParameterList:
     return nn.ParameterList(torch.linspace(-1, 1, SIZE) for _ in range(TENSORS))
 
 
-def ours() -> Update:
+def ours(moments: str) -> Update:
     config = {
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "zero_optimization": {"stage": 3},
+        "zeroshard": {"optimizer_state": moments},
     }
     engine = zeroshard.initialize(model=weights(), config=config)[0]
 
@@ -69,7 +70,8 @@ def main() -> None:
     torch.set_num_threads(1)
     logging.getLogger("zeroshard").setLevel(logging.WARNING)
     updates = {
-        "zeroshard": ours(),
+        "zeroshard": ours("fp32"),
+        **{f"zeroshard, {moments} moments": ours(moments) for moments in ("bf16", "8bit")},
         "torch's fused AdamW": around(lambda p: torch.optim.AdamW(p, fused=True, **ADAMW)),
         "DeepSpeed's CPUAdam": around(lambda p: DeepSpeedCPUAdam(p, **ADAMW)),
     }

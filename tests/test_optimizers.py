@@ -100,9 +100,7 @@ def test_an_optimizer_gets_whole_matrices_or_is_refused(transport):
     cases = [(lambda p: optim.Adafactor(p, lr=0.01), 1e-4)]
     cases += [(muon, 0.02)] if hasattr(optim, "Muon") else []  # it computes in bf16
     for make, tolerance in cases:
-        with pytest.raises(ValueError, match=r'needs whole matrices.*zeroshard.layout to "whole"'):
-            pair(mlp, config(transport), make)
-        for stage, layout in [(3, "whole"), (0, "flat")]:
+        for stage, layout in [(3, "whole"), (3, "flat"), (2, "tensor"), (0, "flat")]:
             engine, twin = pair(mlp, config(transport, stage, layout), make)
             for at in (0, 2):
                 step(engine, mlp_loss, [at, at + 1])

@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -21,8 +23,9 @@ KINDS = {
     "plain": {},
     "stage 1 in bf16": {"stage": 1, "bf16": BF16, "gradient_accumulation_steps": 2},
     "stage 0": {"stage": 0},
+    "no schedule": {"scheduler": None},
     "whole in fp16": {"stage": 2, "layout": "whole", "fp16": FP16},
-    "nvme": {"bf16": BF16},
+    "nvme": {"bf16": BF16, "own": {"optimizer_state": "8bit"}},
     "foreign": {"optimizer": {"type": "NAdam"}},
 }
 
@@ -40,7 +43,8 @@ def start(transport, kind, folder):
     if kind == "nvme":
         disk = {"device": "nvme", "nvme_path": f"{folder}-disk"}
         keys["zero"] = {"offload_optimizer": disk, "offload_param": disk}
-    settings = config(transport, own={"rescue": str(folder)}, **keys | KINDS[kind])
+    settings = config(transport, **keys | KINDS[kind])
+    settings["zeroshard"]["rescue"] = str(folder)
     layers = [nn.Linear(7, 13), nn.BatchNorm1d(13), nn.Dropout(), nn.Linear(13, 5)]
     model = nn.Sequential(*layers)
     for seed, param in enumerate(model.parameters()):
@@ -174,6 +178,56 @@ def test_sigterm_waits_for_the_update(forks, transport, tmp_path):
 def test_the_scripts_own_save_of_that_step_stays_the_latest(forks, transport, tmp_path):
     _, said = forks.run(2, job, transport, "plain", tmp_path, "raise", 1, "saved")
     assert names(tmp_path) == ["latest", "own"], said
+
+
+def steps_its_scheduler(transport, folder, how):
+    engine, loader = start(transport, "no schedule", folder)
+    [group] = engine.optimizer.param_groups
+
+    def after():
+        group["lr"] /= 2
+        if how == "async" and engine.global_steps == 3:
+            engine.save_checkpoint(folder, client_state={"own": 1}, async_save=True)
+
+    def before(_):
+        if how and engine.global_steps == 3 and (engine.global_rank == 1 or how != "async"):
+            strike("raise")
+
+    try:
+        train(engine, loader, before=before, after=after)
+        engine.save_checkpoint(folder, "end")
+    except ZeroDivisionError:
+        if how == "exit":
+            sys.exit(1)
+        raise
+    finally:
+        if how == "destroy":
+            engine.destroy()
+
+
+def test_what_a_script_does_around_the_engine_loses_nothing(forks, transport, tmp_path):
+    forks.run(2, steps_its_scheduler, transport, tmp_path / "calm", None)
+    for how in ("exit", "destroy", "async"):
+        _, said = forks.run(2, steps_its_scheduler, transport, tmp_path / how, how)
+        assert names(tmp_path / how) == ["global_step3", "latest"], said
+        manifest = (tmp_path / how / "global_step3/zeroshard-checkpoint.json").read_text()
+        assert ('"own"' in manifest) == (how == "async")
+    forks.run(2, steps_its_scheduler, transport, tmp_path / "exit", None)
+    twins.assert_same_bits(read(tmp_path / "exit"), read(tmp_path / "calm"))
+
+
+def has_workers(transport, folder):
+    engine, _ = start(transport, "plain", folder)
+    loader = torch.utils.data.DataLoader(torch.ones(999, 7), 4, num_workers=1)
+    engine.optimizer.register_step_post_hook(
+        lambda *_: engine.global_steps == 2 and (os.killpg(0, signal.SIGTERM), time.sleep(0.3))
+    )
+    train(engine, loader)
+
+
+def test_sigterm_may_end_a_loaders_workers_too(forks, transport, tmp_path):
+    codes, said = forks.run(2, has_workers, transport, tmp_path)
+    assert codes == [143, 143] and names(tmp_path) == ["global_step2", "latest"], said
 
 
 def has_a_handler(folder):

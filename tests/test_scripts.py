@@ -1,6 +1,7 @@
 """Over torch.distributed, ranks agree once on a pass's collectives, and may still stray."""
 
 import gc
+import sys
 import weakref
 from contextlib import contextmanager
 from unittest import mock
@@ -99,8 +100,8 @@ def test_ranks_that_skip_different_layers_come_to_four_rounds():
 def test_an_engine_may_be_dropped_in_the_middle_of_its_script():
     engine, _ = pair(lambda: mlp(*[6] * 8), config("torch", zero={"prefetch_bucket_size": 1}))
     step(engine, mlp_loss, range(4))
-    engine.module[4].weight.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    engine.module[4].weight.register_hook(lambda _: sys.exit())
+    with pytest.raises(SystemExit):  # after an `Exception`, the rank would finish the pass
         step(engine, mlp_loss, range(2))
     handlers = engine._parts.world._handlers
     number = max(handlers)

@@ -7,7 +7,7 @@ use burn::module::{Module, Param};
 use burn::tensor::{DType, Tensor, TensorData};
 use zeroshard::checkpoint::{Meter, Progress};
 use zeroshard::config::Choice;
-use zeroshard::frontend::{self, FutureExt, Hyper, Model, Updater, lock};
+use zeroshard::frontend::{self, FutureExt, Hyper, Model, Updater, lock, muon};
 use zeroshard::{Config, Error, Result, World};
 
 use crate::engine::Engine;
@@ -70,7 +70,7 @@ impl<'a, M: Module> Builder<'a, M> {
     /// Puts the parameters whose dotted names pass `filter` into a group of their own.
     ///
     /// The first group that matches wins. Parameters that match none are group 0, and the added
-    /// groups follow in order.
+    /// groups follow in order. With Muon they then come again, for the parameters that Adam trains.
     #[must_use]
     pub fn group(mut self, filter: impl Fn(&str) -> bool + 'a, group: Group) -> Self {
         self.groups.push((Box::new(filter), group));
@@ -82,7 +82,7 @@ impl<'a, M: Module> Builder<'a, M> {
     /// Lazy parameters are initialised one at a time and on rank 0 only, so a model fresh from
     /// Burn's `init` is never whole in memory.
     pub fn build(self, world: &World) -> Result<Engine<M>> {
-        let hypers = self.hypers()?;
+        let (hypers, has_side) = (self.hypers()?, self.config.settings().side_optimizer.is_some());
         let entries = survey(&self.model);
         let fp8_ids: Vec<_> =
             entries.iter().filter(|entry| entry.is_fp8).map(|entry| entry.id).collect();
@@ -92,14 +92,18 @@ impl<'a, M: Module> Builder<'a, M> {
                 continue;
             }
             let group = self.groups.iter().position(|(filter, _)| filter(&entry.name));
+            let is_aside = has_side && !muon::is_for_muon(&entry.name, entry.shape.len());
+            let group =
+                group.map_or(0, |group| group + 1) + usize::from(is_aside) * hypers.len() / 2;
             params.push(frontend::Param {
                 name: entry.name.clone(),
                 shape: entry.shape.clone(),
                 dtype: self.config.settings().precision,
-                group: (!hypers.is_empty()).then(|| group.map_or(0, |group| group + 1)),
+                group: (!hypers.is_empty()).then_some(group),
                 frozen: !entry.trainable || hypers.is_empty(),
                 persistent: false,
                 fp8: self.config.settings().fp8.enabled && fp8_ids.contains(&entry.id),
+                ..Default::default()
             });
             devices.push(entry.device.clone().inner());
         }
@@ -144,6 +148,11 @@ impl<'a, M: Module> Builder<'a, M> {
                 "the {what} {name}, as configured, exists only in PyTorch; choose a built-in one"
             ))
         };
+        if settings.autocast.is_some() {
+            return Err(Error::Config(
+                "torch_autocast exists only in PyTorch; set bf16.enabled or fp16.enabled".into(),
+            ));
+        }
         if let Some(Choice::Torch { name, .. }) = &settings.scheduler {
             return Err(only_torch("scheduler", name));
         }
@@ -151,8 +160,12 @@ impl<'a, M: Module> Builder<'a, M> {
             None => Ok(Vec::new()),
             Some(Choice::Torch { name, .. }) => Err(only_torch("optimizer", name)),
             Some(Choice::BuiltIn(base)) => {
-                let groups = self.groups.iter().map(|(_, group)| group.apply(*base));
-                [Ok(*base)].into_iter().chain(groups).collect()
+                let with_groups = |base: Hyper| {
+                    [Ok(base)]
+                        .into_iter()
+                        .chain(self.groups.iter().map(move |(_, group)| group.apply(base)))
+                };
+                [*base].into_iter().chain(settings.side_optimizer).flat_map(with_groups).collect()
             }
         }
     }

@@ -207,7 +207,8 @@ impl<M: Module> Engine<M> {
             return Ok(());
         }
         let extras = self.extras(seed, self.carried.clone());
-        lock(&self.shared.core).mark(extras)
+        let core = lock(&self.shared.core);
+        core.begin_mark(extras).and_then(|()| core.mark(Extras::default()))
     }
 
     /// The seed that the generator goes on from. If nothing was drawn since the last step it is that

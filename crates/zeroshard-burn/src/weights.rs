@@ -37,6 +37,7 @@ pub(crate) fn burn_dtype(dtype: Dtype) -> DType {
         Dtype::F32 => DType::F32,
         Dtype::Bf16 => DType::BF16,
         Dtype::F16 => DType::F16,
+        Dtype::Byte => DType::U8,
     }
 }
 

@@ -91,11 +91,16 @@ fn tensors(checkpoint: &mut Checkpoint) -> Result<Vec<(String, String)>> {
     Ok(rows.collect())
 }
 
-fn describe_param(SavedParam { shape, dtype, updates, optimizer, .. }: &SavedParam) -> String {
+fn describe_param(SavedParam { shape, dtype, raw, updates, optimizer, .. }: &SavedParam) -> String {
     let Some(dtype) = dtype else { return format!("{shape:?}, frozen and left out") };
+    if let Some(raw) = raw {
+        return format!("{:?} {}, frozen and kept as bytes", raw.shape, raw.dtype);
+    }
     let moments = joined(optimizer.iter().flat_map(|state| &state.moments));
     let with = if moments.is_empty() { "" } else { ", with " };
-    format!("{shape:?} {dtype}, {updates} update(s){with}{moments}")
+    let narrow = optimizer.iter().find(|state| !state.precision.is_full());
+    let narrow = narrow.map_or(String::new(), |state| format!(" in {}", state.precision));
+    format!("{shape:?} {dtype}, {updates} update(s){with}{moments}{narrow}")
 }
 
 /// Names from a file, made safe for a terminal.

@@ -53,6 +53,23 @@ fn the_stages_follow_the_papers_formulas_with_fp32_gradients() {
 }
 
 #[test]
+fn small_moments_and_muon_count_for_less() {
+    let cases = [("AdamW", "bf16", 14.0), ("AdamW", "8bit", 12.125), ("Muon", "fp32", 14.0)];
+    for (optimizer, state, bytes) in cases {
+        let mut config = bf16(json!({"stage": 0}));
+        config["optimizer"]["type"] = json!(optimizer);
+        config["zeroshard"] = json!({"optimizer_state": state});
+        let all = json_of(&config, "--ranks 2 --params 1B");
+        let got = all["device_bytes"].as_f64().unwrap() / 1e9;
+        // Muon also needs room for a batch of matrices.
+        assert!(
+            (0.0..if optimizer == "Muon" { 1.0 } else { 0.01 }).contains(&(got - bytes)),
+            "{got}"
+        );
+    }
+}
+
+#[test]
 fn offload_moves_bytes_to_the_host_and_the_disk() {
     let nvme = json!({"device": "nvme", "nvme_path": "/nowhere"});
     let zero = json!({"stage": 3, "offload_optimizer": nvme, "offload_param": {"device": "cpu"}});

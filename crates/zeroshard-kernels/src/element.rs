@@ -5,9 +5,12 @@
 use serde::{Deserialize, Serialize};
 
 /// A format that weights and gradients can have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum Dtype {
     /// IEEE single precision.
+    #[default]
     #[serde(rename = "fp32")]
     F32,
     /// bfloat16.
@@ -16,6 +19,9 @@ pub enum Dtype {
     /// IEEE half precision.
     #[serde(rename = "fp16")]
     F16,
+    /// A byte of a frozen parameter of any other format. As a number it is exact in each of the rest.
+    #[serde(rename = "bytes")]
+    Byte,
 }
 
 impl Dtype {
@@ -24,6 +30,7 @@ impl Dtype {
         match self {
             Dtype::F32 => 4,
             Dtype::Bf16 | Dtype::F16 => 2,
+            Dtype::Byte => 1,
         }
     }
 }
@@ -34,6 +41,7 @@ impl std::fmt::Display for Dtype {
             Dtype::F32 => "fp32",
             Dtype::Bf16 => "bf16",
             Dtype::F16 => "fp16",
+            Dtype::Byte => "bytes",
         })
     }
 }
@@ -138,6 +146,10 @@ macro_rules! with_element {
                 type $T = $crate::element::F16;
                 $body
             }
+            $crate::Dtype::Byte => {
+                type $T = u8;
+                $body
+            }
         }
     };
 }
@@ -148,7 +160,7 @@ pub(crate) const INFINITY: u32 = 0x7f80_0000;
 
 pub(crate) trait Element: bytemuck::Pod + PartialEq {
     fn widen(self) -> f32;
-    /// Rounds to nearest, ties to even.
+    /// Rounds to nearest, ties to even. What was widened comes back with its bits, even a NaN.
     fn round_from(value: f32) -> Self;
 }
 
@@ -164,6 +176,18 @@ impl Element for f32 {
     }
 }
 
+impl Element for u8 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn round_from(value: f32) -> Self {
+        value as u8
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Bf16(u16);
@@ -176,7 +200,11 @@ impl Element for Bf16 {
 
     #[inline(always)]
     fn round_from(value: f32) -> Self {
-        let bits = if value.is_nan() { 0x7fc0_0000 } else { value.to_bits() };
+        let bits = if value.is_nan() && value.to_bits() & 0xffff != 0 {
+            0x7fc0_0000
+        } else {
+            value.to_bits()
+        };
         Self((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
     }
 }
@@ -215,7 +243,9 @@ impl Element for F16 {
         let normal = (magnitude + 0x0fff + ((magnitude >> 13) & 1)).wrapping_sub(Self::REBIAS);
         let bits =
             if magnitude < Self::MIN_NORMAL { subnormal } else { (normal >> 13).min(0x7c00) };
-        let signed = bits | (value.to_bits() & SIGN) >> 16;
-        Self(if magnitude > INFINITY { 0x7e00 } else { signed } as u16)
+        let nan = if magnitude & 0x1fff == 0 { 0x7c00 | magnitude >> 13 & 0x3ff } else { 0x7e00 };
+        Self(
+            (if magnitude > INFINITY { nan } else { bits } | (value.to_bits() & SIGN) >> 16) as u16,
+        )
     }
 }

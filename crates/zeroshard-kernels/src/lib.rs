@@ -9,7 +9,9 @@
 mod cast;
 mod cpu;
 mod element;
+mod format;
 mod fp8;
+mod moments;
 mod rule;
 mod squares;
 mod sum;
@@ -17,8 +19,10 @@ mod update;
 
 pub use cpu::Cpu;
 pub use element::{Dtype, Floats, FloatsMut};
+pub use format::{CODE_BLOCK, Format, Precision};
 pub use fp8::Fp8;
-pub use rule::{Hyper, MOMENTS, Rule};
+pub use moments::Moment;
+pub use rule::{Hyper, MOMENTS, Method, Rule, Scaling};
 pub use squares::Squares;
 pub use sum::Term;
 pub use update::{Shard, Step};

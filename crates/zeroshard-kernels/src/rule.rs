@@ -37,6 +37,38 @@ pub enum Rule {
         min_coeff: f64,
         max_coeff: f64,
     },
+    /// Muon. Its kernel only advances the momentum, since the update needs whole matrices.
+    Muon {
+        momentum: f64,
+        nesterov: bool,
+        ns_steps: f64,
+        ns_coefficients: [f64; 3],
+        eps: f64,
+        adjust_lr_fn: Scaling,
+        ns_method: Method,
+    },
+}
+
+/// The factor of Muon's rate for a matrix, by PyTorch's names.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Scaling {
+    Original,
+    MatchRmsAdamw,
+    SpectralUnclamped,
+}
+
+/// Whose Newton-Schulz iteration Muon runs. They differ in speed and rounding.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    /// DeepSpeed's, on the Gram matrix.
+    Gram,
+    /// DeepSpeed's, on the matrix itself.
+    Standard,
+    /// PyTorch's, which takes `eps` as the least norm and doesn't add it.
+    Torch,
 }
 
 impl Rule {
@@ -49,15 +81,16 @@ impl Rule {
             Rule::Adagrad { .. } => "Adagrad",
             Rule::Lion { .. } => "Lion",
             Rule::Lamb { .. } => "Lamb",
+            Rule::Muon { .. } => "Muon",
         }
     }
 
-    /// The fp32 values that the rule keeps for each element.
+    /// The values that the rule keeps for each element.
     pub fn moments(&self) -> &'static [&'static str] {
         match self {
             Rule::Adam { .. } | Rule::Lamb { .. } => &MOMENTS[..2],
             Rule::Sgd { momentum, .. } if *momentum == 0.0 => &[],
-            Rule::Sgd { .. } => &MOMENTS[2..3],
+            Rule::Sgd { .. } | Rule::Muon { .. } => &MOMENTS[2..3],
             Rule::Adagrad { .. } => &MOMENTS[3..],
             Rule::Lion { .. } => &MOMENTS[..1],
         }
@@ -72,7 +105,7 @@ impl Hyper {
             Rule::Adam { .. } => self.lr / first,
             Rule::Lamb { .. } => self.lr * second.sqrt() / first,
             Rule::Adagrad { lr_decay, .. } => self.lr / (1.0 + (count - 1) as f64 * lr_decay),
-            Rule::Sgd { .. } | Rule::Lion { .. } => self.lr,
+            Rule::Sgd { .. } | Rule::Lion { .. } | Rule::Muon { .. } => self.lr,
         }
     }
 

@@ -2,11 +2,9 @@
 
 use crate::cpu::{Cpu, Kernel, Split};
 use crate::element::{Element, FloatsMut, with_element};
+use crate::moments::{BLOCK, Moment, Workbench, scramble};
 use crate::rule::{Hyper, Rule};
 use crate::squares::{self, Squares};
-
-/// Elements updated at a time. They stay in the first-level cache until they are cast.
-const BLOCK: usize = 512;
 
 /// The scalars of one parameter's update.
 #[derive(Clone, Copy, Debug)]
@@ -19,17 +17,21 @@ pub struct Step {
     pub grad_scale: f32,
     /// For Lamb, the [trust ratio](Hyper::trust_ratio). Otherwise 1.
     pub trust: f64,
+    /// Its number, which picks the noise that rounds its moments.
+    pub param: usize,
 }
 
 /// The same elements of a parameter's buffers.
 #[derive(Debug)]
 pub struct Shard<'a> {
+    /// The first one's place in the parameter.
+    pub start: usize,
     /// The fp32 weights.
     pub master: &'a mut [f32],
     /// The summed gradient.
     pub grad: &'a [f32],
-    /// The rule's [moments](Rule::moments), then empty slices.
-    pub moments: [&'a mut [f32]; 2],
+    /// The rule's [moments](Rule::moments), then empty ones.
+    pub moments: [Moment<'a>; 2],
     /// The 16-bit weights that the model computes with.
     pub weights: Option<FloatsMut<'a>>,
 }
@@ -52,7 +54,11 @@ impl Shard<'_> {
     fn check(&self, step: &Step) {
         let len = self.master.len();
         assert_eq!(self.grad.len(), len);
-        assert!(self.moments[..step.hyper.rule.moments().len()].iter().all(|m| m.len() == len));
+        assert!(
+            self.moments[..step.hyper.rule.moments().len()]
+                .iter()
+                .all(|m| m.bytes.len() == m.format.bytes(len))
+        );
         assert!(self.weights.as_ref().is_none_or(|weights| weights.numel() == len));
     }
 }
@@ -66,11 +72,24 @@ impl Split for Shard<'_> {
     fn split_at(self, mid: usize) -> (Self, Self) {
         let master = self.master.split_at_mut(mid);
         let grad = self.grad.split_at(mid);
-        let [m, v] = self.moments.map(|moment| moment.split_at_mut(mid.min(moment.len())));
+        let [m, v] = self.moments;
+        let (m, v, start) = (m.split_at(mid), v.split_at(mid), self.start);
         let weights = self.weights.map(|weights| weights.split_at(mid)).unzip();
         (
-            Shard { master: master.0, grad: grad.0, moments: [m.0, v.0], weights: weights.0 },
-            Shard { master: master.1, grad: grad.1, moments: [m.1, v.1], weights: weights.1 },
+            Shard {
+                start,
+                master: master.0,
+                grad: grad.0,
+                moments: [m.0, v.0],
+                weights: weights.0,
+            },
+            Shard {
+                start: start + mid,
+                master: master.1,
+                grad: grad.1,
+                moments: [m.1, v.1],
+                weights: weights.1,
+            },
         )
     }
 }
@@ -80,6 +99,7 @@ impl Split for Shard<'_> {
 struct Scalars {
     rule: Rule,
     first_step: bool,
+    seed: u32,
     grad_scale: f32,
     step_size: f32,
     /// The weight decay that is added to the gradient, or for Lamb to the update.
@@ -96,13 +116,14 @@ struct Scalars {
 }
 
 impl Scalars {
-    fn new(&Step { hyper, count, grad_scale, trust }: &Step) -> Self {
+    fn new(&Step { hyper, count, grad_scale, trust, param }: &Step) -> Self {
         let blend = |betas: [f64; 2]| (betas, betas.map(|beta| 1.0 - beta));
         let ((keep, take), eps) = match hyper.rule {
             Rule::Lamb { betas, eps, eps_inside_sqrt: true, .. } => (blend(betas), [eps, 0.0]),
             Rule::Adam { betas, eps, .. } | Rule::Lamb { betas, eps, .. } => {
                 (blend(betas), [0.0, eps])
             }
+            Rule::Muon { momentum, .. } => (blend([momentum, 0.0]), [0.0; 2]),
             Rule::Lion { betas } => (blend(betas), [0.0; 2]),
             Rule::Sgd { momentum, dampening, .. } => {
                 (([momentum, 0.0], [1.0 - dampening, 0.0]), [0.0; 2])
@@ -118,6 +139,7 @@ impl Scalars {
         Self {
             rule: hyper.rule,
             first_step: count == 1,
+            seed: scramble(scramble(param as u32 + 1).wrapping_add(count as u32)),
             grad_scale,
             step_size: (hyper.step_size(count) * trust) as f32,
             decay: decay as f32,
@@ -187,6 +209,11 @@ impl Scalars {
                     *m = self.keep[1] * *m + self.take[1] * grad;
                 }
             }
+            Rule::Muon { .. } => {
+                for (&grad, m) in grads.iter().zip(m) {
+                    *m += self.take[0] * (grad * self.grad_scale - *m);
+                }
+            }
             Rule::Lamb { .. } => {
                 for (((weight, _), m), v) in pairs.zip(m).zip(v) {
                     *weight -= self.step_size * self.lamb_update(*weight, *m, *v);
@@ -203,11 +230,14 @@ impl Kernel<Shard<'_>> for Update {
 
     #[inline(always)]
     fn apply(&self, mut rest: Shard<'_>) {
+        let mut bench = Workbench::new(self.0.seed);
         while rest.len() > 0 {
             let len = rest.len().min(BLOCK);
-            let (Shard { master, grad, moments: [m, v], weights }, tail) = rest.split_at(len);
+            let (Shard { start, master, grad, mut moments, weights }, tail) = rest.split_at(len);
             rest = tail;
+            let [m, v] = bench.open(&mut moments, len);
             self.0.update(master, grad, m, v);
+            bench.close(&mut moments, start, len);
             if let Some(weights) = weights {
                 with_element!(weights.dtype(), T => {
                     for (weight, &master) in weights.typed::<T>().iter_mut().zip(&*master) {
@@ -230,16 +260,18 @@ impl Kernel<Shard<'_>> for LambMoments {
     fn apply(&self, mut rest: Shard<'_>) -> [Squares; 2] {
         let scalars = self.0;
         let mut total = [Squares::default(); 2];
-        let mut updates = [0.0; BLOCK];
+        let (mut updates, mut bench) = ([0.0; BLOCK], Workbench::new(scalars.seed));
         while rest.len() > 0 {
             let len = rest.len().min(BLOCK);
-            let (Shard { master, grad, moments: [m, v], .. }, tail) = rest.split_at(len);
+            let (Shard { start, master, grad, mut moments, .. }, tail) = rest.split_at(len);
             rest = tail;
+            let [m, v] = bench.open(&mut moments, len);
             let inputs = master.iter().zip(grad);
             for ((((&weight, &grad), m), v), update) in inputs.zip(m).zip(v).zip(&mut updates) {
                 scalars.advance(grad * scalars.grad_scale, m, v);
                 *update = scalars.lamb_update(weight, *m, *v);
             }
+            bench.close(&mut moments, start, len);
             total = Self::merge(total, [squares::block(master), squares::block(&updates[..len])]);
         }
         total

@@ -170,14 +170,15 @@ fn train(
             for start in (0..len).step_by(chunk) {
                 let at = || start..len.min(start + chunk);
                 run(Shard {
+                    start,
                     master: &mut master[at()],
                     grad: &grad[at()],
-                    moments: [&mut m[at()], &mut v[at()]],
+                    moments: [(&mut m[at()]).into(), (&mut v[at()]).into()],
                     weights: Some(FloatsMut::new(dtype, cast_slice_mut(&mut rounded[at()]))),
                 });
             }
         };
-        let mut step = Step { hyper, count, grad_scale: 0.5, trust: 1.0 };
+        let mut step = Step { hyper, count, grad_scale: 0.5, trust: 1.0, param: 0 };
         if let Rule::Lamb { .. } = hyper.rule {
             let mut parts = Vec::new();
             pass(&mut |shard| parts.push(cpu.lamb_moments(&step, shard)));
@@ -248,6 +249,7 @@ fn by_formula(rule: Rule, lr: f64, decay: f64, len: usize) -> Vec<f64> {
                             / ((v[i] + initial_accumulator).sqrt() + eps)
                             / (1.0 + f64::from(t - 1) * lr_decay)
                     }
+                    Rule::Muon { .. } => unreachable!("its update is no kernel"),
                     Rule::Lion { .. } => {
                         let sign = (b1 * m[i] + (1.0 - b1) * g).signum();
                         m[i] = b2 * m[i] + (1.0 - b2) * g;

@@ -213,6 +213,11 @@ impl Checkpoints {
         })
     }
 
+    fn begin_mark(&self, py: Python<'_>, contents: Contents) -> PyResult<Reply> {
+        let extras = contents.into_extras();
+        self.0.get().call(py, async move |state| state.engine.begin_mark(extras))
+    }
+
     fn mark(&self, py: Python<'_>, contents: Contents) -> PyResult<Reply> {
         let extras = contents.into_extras();
         self.0.get().call(py, async move |state| state.engine.mark(extras))

@@ -41,6 +41,7 @@ impl Config {
         let (settings, mut fields) = (self.0.settings(), json!(self.0.settings()));
         fields["timeout"] = settings.timeout.as_secs_f64().into();
         fields["offloads"] = settings.offloads().into();
+        fields["optimizer_state"] = json!(settings.optimizer_state);
         Plain(fields)
     }
 

@@ -279,14 +279,25 @@ impl Engine {
 
     /// Gives the parameters to update, the factor of their gradients and each group's updater, or `None`
     /// if no step is due.
-    fn begin_step(&self, py: Python<'_>, joined: bool, losses: Losses) -> PyResult<Reply> {
+    fn begin_step(
+        &self,
+        py: Python<'_>,
+        joined: bool,
+        losses: Losses,
+        only: Option<(usize, usize)>,
+    ) -> PyResult<Reply> {
         self.call(py, async move |mut state| {
             state.note_losses(losses);
-            state.update = state.engine.begin_step(joined).await?;
+            state.update =
+                state.engine.begin_step(joined, only.map(|(start, end)| start..end)).await?;
             Ok(state.update.as_ref().map(|Update { params, grad_scale, updaters, .. }| {
                 (params.clone(), *grad_scale, Plain(updaters.clone()))
             }))
         })
+    }
+
+    fn coming_step(&self, py: Python<'_>, only: Option<(usize, usize)>) -> PyResult<(bool, bool)> {
+        self.local(py, |engine| engine.coming_step(only.map(|(start, end)| start..end).as_ref()))
     }
 
     fn update(&self, py: Python<'_>) -> PyResult<Reply> {

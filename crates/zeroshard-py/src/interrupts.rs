@@ -1,11 +1,15 @@
-//! Lets Ctrl-C end a long wait in Rust.
+//! Lets Ctrl-C end a long wait in Rust, and SIGTERM a process that is stuck outside Python.
 //!
 //! A signal only sets a flag in Python, so the wait must have Python run its handlers. That is safe:
 //! no thread waits for one of our locks while it holds the GIL, and the gate refuses a handler's call.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use pyo3::prelude::*;
+use signal_hook::consts::SIGTERM;
+use signal_hook::iterator::Signals;
 use zeroshard::frontend::comm::interrupt_with;
 
 thread_local! {
@@ -28,4 +32,26 @@ fn is_interrupted() -> bool {
         RAISED.set(Python::try_attach(|py| py.check_signals().err()).flatten());
     }
     RAISED.with_borrow(Option::is_some)
+}
+
+static IS_HEARD: AtomicBool = AtomicBool::new(false);
+
+/// Python's handler of SIGTERM has run.
+#[pyfunction]
+pub fn sigterm_is_heard() {
+    IS_HEARD.store(true, SeqCst);
+}
+
+/// Ends the process if that handler, which must be in place, has not run so many seconds after the signal.
+#[pyfunction]
+pub fn exit_on_unheard_sigterm(seconds: f64) -> PyResult<()> {
+    let mut signals = Signals::new([SIGTERM])?;
+    let watch = move || {
+        signals.forever().next();
+        std::thread::sleep(Duration::from_secs_f64(seconds));
+        if !IS_HEARD.load(SeqCst) {
+            let _ = signal_hook::low_level::emulate_default_handler(SIGTERM);
+        }
+    };
+    Ok(std::thread::Builder::new().name("zeroshard-sigterm".into()).spawn(watch).map(drop)?)
 }

@@ -11,7 +11,7 @@ pub fn describe(layout: &Layout, rank: usize) -> Value {
             "index": index, "shape": layout.params[index].shape, "numel": layout.params[index].numel(),
             "bucket": place.bucket, "offset": place.offset, "joined": layout.joined_offset(index),
             "start": piece.range.start, "stop": piece.range.end, "at": piece.at,
-            "padded": piece.padded_len,
+            "padded": piece.padded_len, "block": layout.first_block(index, rank),
         })
     });
     let buckets = layout.buckets.iter().enumerate().map(|(index, bucket)| {
@@ -20,7 +20,7 @@ pub fn describe(layout: &Layout, rank: usize) -> Value {
             "index": index, "dtype": bucket.dtype, "params": bucket.params, "cut": bucket.cut,
             "gather": bucket.gather, "fp8_gather": bucket.fp8_gather,
             "kept": bucket.kept, "frozen": bucket.frozen, "gathered_len": bucket.gathered_len,
-            "shard_len": layout.shard_len(index, rank),
+            "blocks": bucket.blocks, "shard_len": layout.shard_len(index, rank),
             "shard_lens": (0..owners).map(|owner| layout.shard_len(index, owner)).collect::<Vec<_>>(),
         })
     });

@@ -78,6 +78,12 @@ fn fit(
     (missing, unexpected, problem)
 }
 
+/// Whether the config's Muon takes this parameter, and not its Adam.
+#[pyfunction]
+fn is_for_muon(name: &str, dimensions: usize) -> bool {
+    frontend::muon::is_for_muon(name, dimensions)
+}
+
 /// Runs the `zeroshard` command, and returns its exit code.
 #[pyfunction]
 fn main(py: Python<'_>, args: Vec<std::ffi::OsString>) -> u8 {
@@ -102,7 +108,8 @@ mod _core {
     use super::{
         checksum, fit,
         fp8::{Fp8Scales, fp8_cast, fp8_widen},
-        main, set_threads, stored_tensors,
+        interrupts::{exit_on_unheard_sigterm, sigterm_is_heard},
+        is_for_muon, main, set_threads, stored_tensors,
     };
     #[pymodule_export]
     use super::{

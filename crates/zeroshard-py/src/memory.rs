@@ -152,6 +152,7 @@ impl FromPyObject<'_, '_> for HostTensor {
             let dtype = match (tensor.code, tensor.bits) {
                 (2, 32) => Some(Dtype::F32),
                 (2, 16) => Some(Dtype::F16),
+                (1, 8) => Some(Dtype::Byte),
                 (4, 16) => Some(Dtype::Bf16),
                 _ => None,
             };

@@ -83,6 +83,19 @@ pub enum Request {
         batches: Py<PyAny>,
         foreign: Vec<usize>,
     },
+    Muon {
+        batches: Py<PyAny>,
+        routes: Py<PyAny>,
+    },
+    Orthogonalize {
+        matrix: Py<PyAny>,
+        values: Py<Buffer>,
+    },
+    AllToAll {
+        values: Py<Buffer>,
+        sent: Vec<usize>,
+        received: Vec<usize>,
+    },
     Publish {
         buckets: Vec<usize>,
     },
@@ -147,6 +160,17 @@ impl Request {
             }
             Update { batches, foreign } => {
                 Self::Update { batches: pythonize(py, &batches)?.into(), foreign }
+            }
+            Muon { batches, routes } => Self::Muon {
+                batches: pythonize(py, &batches)?.into(),
+                routes: pythonize(py, &routes)?.into(),
+            },
+            Orthogonalize { matrix, values } => Self::Orthogonalize {
+                matrix: pythonize(py, &matrix)?.into(),
+                values: buffer(values.into())?,
+            },
+            AllToAll { values, sent, received } => {
+                Self::AllToAll { values: buffer(values.into())?, sent, received }
             }
             Publish { buckets } => Self::Publish { buckets },
             Amaxes { params } => Self::Amaxes { params },

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use zeroshard::Error;
 use zeroshard::frontend::comm::{self, Job, Key, Process, Shm};
-use zeroshard::frontend::{self, Activity, Dtype, Headroom, Model, Param, Updater};
+use zeroshard::frontend::{self, Activity, Dtype, Headroom, Model, Param, Raw, Updater};
 
 use crate::config::Config;
 use crate::engine::Engine;
@@ -17,9 +17,22 @@ use crate::{Plain, interrupts, log, raise};
 #[pyclass(frozen, module = "zeroshard._core")]
 pub struct World(Gate);
 
-/// A parameter's name, shape, dtype and group, and whether it is frozen, persistent and FP8.
-#[derive(FromPyObject)]
-struct Spec(String, Vec<usize>, Plain<Dtype>, Option<usize>, bool, bool, bool);
+/// A [`Param`] as a dict.
+#[derive(serde::Deserialize)]
+struct Spec {
+    name: String,
+    shape: Vec<usize>,
+    dtype: Dtype,
+    group: Option<usize>,
+    frozen: bool,
+    #[serde(default)]
+    persistent: bool,
+    #[serde(default)]
+    fp8: bool,
+    #[serde(default)]
+    whole: bool,
+    raw: Option<Raw>,
+}
 
 /// Why Python could not carry out a request.
 #[pyclass(frozen, module = "zeroshard._core")]
@@ -105,21 +118,15 @@ impl World {
         &self,
         py: Python<'_>,
         config: &Config,
-        params: Vec<Spec>,
+        params: Plain<Vec<Spec>>,
         updaters: Plain<Vec<Updater>>,
         headroom: (Option<usize>, usize),
     ) -> PyResult<Reply> {
         log::install();
-        let param = |Spec(name, shape, Plain(dtype), group, frozen, persistent, fp8)| Param {
-            name,
-            shape,
-            dtype,
-            group,
-            frozen,
-            persistent,
-            fp8,
+        let param = |Spec { name, shape, dtype, group, frozen, persistent, fp8, whole, raw }| {
+            Param { name, shape, dtype, group, frozen, persistent, fp8, whole, raw }
         };
-        let params = params.into_iter().map(param).collect();
+        let params = params.0.into_iter().map(param).collect();
         let model = Model { params, updaters: updaters.0, scheduled: false, views: true };
         let (gate, config, headroom) = (
             self.0.clone(),

@@ -129,8 +129,7 @@ fn trained(world: &World, lens: impl Iterator<Item = (String, usize)>) -> Result
         dtype: Dtype::F32,
         group: Some(0),
         frozen: false,
-        persistent: false,
-        fp8: false,
+        ..Param::default()
     };
     let config: Config = CONFIG.parse()?;
     let Some(Choice::BuiltIn(hyper)) = config.settings().optimizer else { unreachable!() };

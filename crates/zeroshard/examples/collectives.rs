@@ -70,8 +70,7 @@ fn measure(world: &World, bytes: usize) -> Result<(&'static str, [f64; 3])> {
         dtype: Dtype::F32,
         group: Some(0),
         frozen: false,
-        persistent: false,
-        fp8: false,
+        ..Param::default()
     };
     let model = Model { params: vec![param], ..Model::default() };
     let engine = Engine::new(world, &config, model).block_on()?;

@@ -41,10 +41,10 @@ pub mod frontend {
     pub use crate::checkpoint::state_dict::{Fit, Outline, fit};
     pub use crate::engine::{Engine, Model, Update};
     pub use crate::executor::{Answer, Gradient, Lease, Request};
-    pub use crate::layout::{ALIGN, Layout, Mesh, Param};
+    pub use crate::layout::{ALIGN, Layout, Mesh, Param, Raw};
     pub use crate::memory::Headroom;
     pub use crate::monitor::Activity;
-    pub use crate::numerics::{Updater, fp8};
+    pub use crate::numerics::{Updater, fp8, muon};
     pub use crate::schedule::{Edit, Event, Weight};
     pub use crate::store::{GRAD, MASTER, Region, WEIGHT};
     pub use crate::sync::lock;

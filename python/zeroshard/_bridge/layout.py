@@ -24,13 +24,27 @@ class Place:
     stop: int
     at: int  # of this rank's piece, in its shard
     padded: int  # the piece's length with padding
+    block: int  # of this rank's piece, among the shard's blocks of 8-bit codes
+    # The parameter's own dtype and shape, if the engine has only its bytes.
+    raw: tuple[torch.dtype, torch.Size] | None = None
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
         return torch.empty(self.shape, device="meta").stride()
 
     def of_whole(self, whole: Tensor) -> Tensor:
-        return whole.detach().reshape(-1)[self.start : self.stop]
+        return self.flat(whole)[self.start : self.stop]
+
+    def flat(self, whole: Tensor) -> Tensor:
+        """The engine's elements of the parameter."""
+        flat = whole.detach().reshape(-1)
+        return flat if self.raw is None else flat.to(self.raw[0]).contiguous().view(torch.uint8)
+
+    def typed(self, elements: Tensor) -> Tensor:
+        """The reverse."""
+        if self.raw is None:
+            return elements.view(self.shape)
+        return elements.to(torch.uint8).view(self.raw[0]).view(self.raw[1])
 
     def shaped(self, buffer: Tensor, offset: int) -> Tensor:
         """The whole parameter, as a view of a flat buffer from ``offset`` on."""
@@ -53,6 +67,7 @@ class Bucket:
     kept: bool  # whether its weights stay whole between uses
     frozen: bool
     gathered_len: int
+    blocks: int  # of 8-bit codes, in the longest shard
     shard_len: int  # on this rank
     shard_lens: list[int]  # on every rank, in the "whole" layout
 
@@ -64,14 +79,14 @@ class Bucket:
 
 
 class Layout:
-    def __init__(self, described: dict[str, Any]) -> None:
-        self.params = [Place(**place) for place in described["params"]]
+    def __init__(self, described: dict[str, Any], raw: dict[int, Any]) -> None:
+        self.params = [Place(**place, raw=raw.get(place["index"])) for place in described["params"]]
         # The neighbouring ranks that gather and reduce together: all, unless the mesh is hybrid.
         self.group_size: int = described["group_size"]
         self.buckets: list[Bucket] = []
         for bucket in described["buckets"]:
             params = [self.params[index] for index in bucket["params"]]
-            fields = bucket | {"dtype": DTYPES[bucket["dtype"]], "params": params}
+            fields = bucket | {"dtype": DTYPES.get(bucket["dtype"], torch.uint8), "params": params}
             self.buckets.append(Bucket(**fields))
         # The buckets that are gathered together, and whether that is in FP8.
         self.gathers: list[tuple[list[Bucket], bool]] = [

@@ -10,6 +10,26 @@ from .. import _core
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# By their names in safetensors.
+STORED_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+STORED_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
 _EXPORTED = {*DTYPE_NAMES, torch.uint8}
 # Prime, so that swapping two rows of a matrix moves their words to other columns.
 _COLUMNS = 251
@@ -89,8 +109,9 @@ def with_own_storage(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> Tensor:
     """Changes with nearly any write, also one that a version counter doesn't see."""
     if tensor.is_cpu:
-        return torch.tensor(_core.checksum(export(tensor)), device="cpu")
-    halves = tensor.view(-1).view(torch.int16)
+        return torch.tensor(_core.checksum(export_bytes(tensor)), device="cpu")
+    flat = tensor.view(-1)
+    halves = flat.view(torch.int16) if flat.itemsize > 1 else flat.view(torch.uint8).short()
     whole = halves.numel() // (4 * _COLUMNS) * (4 * _COLUMNS)
     sums = halves[whole:]
     if whole:

@@ -12,31 +12,20 @@ import torch
 from torch import Tensor
 
 from .._bridge.libraries import standing_in
-from .._bridge.tensors import empty_bytes, export_bytes, from_bytes, to_bytes, view
+from .._bridge.tensors import (
+    STORED_DTYPES,
+    STORED_NAMES,
+    empty_bytes,
+    export_bytes,
+    from_bytes,
+    to_bytes,
+    view,
+)
 from . import objects
 
 # A dtype by its name in safetensors, a shape, and the bytes: a capsule for Rust, or its buffer.
 Packed = tuple[str, list[int], Any]
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _DTYPES_BY_NAME = {name: v for name, v in vars(torch).items() if isinstance(v, torch.dtype)}
 
 # A value that JSON lacks is stored as {"$": its kind, "value": plain data}.
@@ -51,15 +40,15 @@ def pack(tensor: Tensor, name: str, with_bytes: bool = True) -> Packed:
         tensor = tensor.clone()  # which makes a plain one of a live gradient
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise ValueError(f"{name} is a {type(tensor).__name__}, which can't be stored")
-    if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
+    if tensor.dtype not in STORED_NAMES or tensor.layout != torch.strided:
         raise ValueError(f"{name} is {tensor.dtype} {tensor.layout}, which can't be stored")
     data = export_bytes(tensor if with_bytes else empty_bytes(0))
-    return _NAMES[tensor.dtype], list(tensor.shape), data
+    return STORED_NAMES[tensor.dtype], list(tensor.shape), data
 
 
 def unpack(packed: Packed) -> Tensor:
     dtype, shape, data = packed
-    return view(data, _DTYPES[dtype]).view(shape).clone()
+    return view(data, STORED_DTYPES[dtype]).view(shape).clone()
 
 
 def encode(value: Any, path: str, tensors: dict[str, Packed], depth: int = 0) -> Any:

@@ -18,9 +18,9 @@ from .codec import Packed, decode, encode, pack, unpack
 State = tuple[dict[str, Any], dict[str, Packed], dict[str, Any]]
 
 
-def capture(foreign: Foreign) -> dict[int, State]:
+def capture(optimizers: list[Foreign]) -> dict[int, State]:
     states = {}
-    for index, entry in foreign.states.items():
+    for foreign, index, entry in ((f, *item) for f in optimizers for item in f.states.items()):
         pieces, scalars = dict[str, Any](), {}
         whole: dict[str, Packed] = {}
         for key, value in entry.items():

@@ -29,7 +29,7 @@ def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor | None:
         return None
     index, call = weights.index_of[id(param)], "safe_get_full_fp32_param"
     weights.sync_for(call)
-    return weights.read(call, [index], torch.float32)[index].to(param.device, copy=True)
+    return weights.read(call, {index: torch.float32})[index].to(param.device, copy=True)
 
 
 def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
@@ -56,10 +56,13 @@ def safe_set_full_grad(param: nn.Parameter, value: Tensor) -> None:
     param.grad.copy_(value)
 
 
+def _state(engine: Engine | None, param: nn.Parameter) -> dict[str, Tensor]:
+    states = (each.state.get(param) for each in (engine._optimizers if engine else ()))
+    return next(filter(None, states), {})
+
+
 def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
-    if (engine := _engine(param)) is None or engine.optimizer is None:
-        return None
-    if not (state := engine.optimizer.state.get(param)):
+    if not (state := _state(_engine(param), param)):
         return None
     if optim_state_key not in state:
         raise ValueError(f"the optimizer has no {optim_state_key}; ask for one of {list(state)}")
@@ -68,7 +71,7 @@ def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> 
 
 
 def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
-    optimizer = _owner(param, value).optimizer
-    if optimizer is None or optim_state_key not in optimizer.state.get(param, ()):
+    state = _state(_owner(param, value), param)
+    if optim_state_key not in state:
         raise ValueError(f"this parameter has no {optim_state_key}; set it after the first step")
-    optimizer.state[param][optim_state_key].copy_(value)
+    state[optim_state_key].copy_(value)

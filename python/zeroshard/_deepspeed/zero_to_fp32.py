@@ -33,7 +33,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
     for index, param in enumerate(manifest["params"]):
         is_excluded = exclude_frozen_parameters and not param.get("updates")
         if param.get("dtype") is not None and not is_excluded:
-            tensors[param["name"]] = unpack(saved.weight(index)).float()
+            weight = unpack(saved.weight(index))
+            tensors[param["name"]] = weight if param.get("raw") else weight.float()
     keys = {key["name"]: key["target"] for key in manifest["keys"]} or {k: k for k in tensors}
     return {name: tensors[target] for name, target in keys.items() if target in tensors}
 

@@ -18,6 +18,7 @@ from .._bridge.tensors import DTYPE_NAMES
 from .._checkpoint import deepspeed, deepspeed_files, foreign, plain, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
 from .._params import state_dict as _state_dict
+from .._params.quantized import SETTINGS
 from .training_values import TrainingValues
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class CheckpointCalls(TrainingValues):
             contents["files"] = hugging_face_files(self.module)
             contents["per_rank"] = randomness.capture(parts.device)
             contents["optimizer"] = self._foreign_name()
-            contents["states"] = foreign.capture(parts.foreign) if parts.foreign else {}
+            contents["states"] = foreign.capture(parts.foreign)
             return contents
 
         contents = self._prepare("save_checkpoint", collect)
@@ -106,7 +107,9 @@ class CheckpointCalls(TrainingValues):
 
         def collect() -> tuple[dict[str, Packed], Any, dict[str, Any] | None]:
             own = _buffers(_state_dict.entries(self.module, parts.weights)).items()
-            buffers = {key: pack(buffer, key, with_bytes=False) for key, buffer in own}
+            # An empty one takes the saved shape.
+            likes = {key: buffer[:0] if SETTINGS in key else buffer for key, buffer in own}
+            buffers = {key: pack(like, key, with_bytes=False) for key, like in likes.items()}
             if (path := deepspeed_files.find(Path(load_dir), name)) is None:
                 return buffers, None, None
             other = deepspeed.Checkpoint(path, parts.world.rank, parts.world.size)
@@ -134,7 +137,7 @@ class CheckpointCalls(TrainingValues):
         if parts.core.is_window_begun():
             parts.backward.gradients.show()
         if parts.updating is not None:
-            parts.updating.state.refresh()
+            parts.updating.refresh()
         if parts.fp8 is not None:
             parts.fp8.forget()
         parts.weights.changed(list(range(len(parts.weights.params))))
@@ -142,21 +145,23 @@ class CheckpointCalls(TrainingValues):
         rest = {key: unpack(packed) for key, packed in contents["buffers"].items()}
         own = _state_dict.entries(self.module, parts.weights)
         for key, value in rest.items():
-            if isinstance(entry := own[key], tuple) and entry[0].shape != value.shape:
+            if (
+                isinstance(entry := own[key], tuple)
+                and entry[0].shape != value.shape
+                and SETTINGS not in key
+            ):
                 entry[0].resize_(value.shape)
         rest |= {key: value for key, value in values.get("extra_state", {}).items() if key in own}
-        self.module.load_state_dict(rest, strict=False)
+        _state_dict.load_rest(self.module, rest)
         if not load_module_only:
             if load_optimizer_states:
                 self._check_order(values.get("members", []))
                 # Lightning restores the scheduler itself, and counts on the rates coming from here.
                 keep_rates = not (load_lr_scheduler_states or standing_in())
                 self._restore_groups(values.get("groups"), keep_rates)
-                if parts.foreign is not None:
-                    foreign.restore(parts.foreign, contents["states"], parts.weights.names)
-                    vars(self.optimizer)["state"].update(values.get("shared_state", {}))
+                self._restore_foreign(contents["states"], values)
             if load_lr_scheduler_states:
-                self._restore_scheduler(values.get("scheduler"), schedule_steps)
+                self._restore_schedulers(values, schedule_steps)
             if self.training_dataloader is not None and "loader" in values:
                 self.training_dataloader.load_state_dict(values["loader"])
             self.micro_steps = values.get("micro_steps", 0)
@@ -231,7 +236,7 @@ class CheckpointCalls(TrainingValues):
         return result
 
     def _foreign_name(self) -> str | None:
-        return type(self.optimizer).__name__ if self._parts.foreign else None
+        return next((each.name for each in self._parts.foreign), None)
 
     def _contents(
         self, values: dict[str, Any], entries: dict[str, Any] | None = None, on_device: bool = True

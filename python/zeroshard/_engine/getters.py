@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._optim.optimizers import all_groups
 from .parts import Parts
 
 
+def as_list(given: Any) -> list[Any]:
+    """Of optimizers or schedulers."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
 class Getters:
-    optimizer: Optimizer | None
+    optimizer: Any
+    """An optimizer, a list of them, or None."""
     _live: Parts | None
     _grad_norm: float | None
     _step_applied: bool
@@ -20,6 +27,10 @@ class Getters:
         if self._live is None:
             raise RuntimeError("this engine was destroyed; call initialize again")
         return self._live
+
+    @property
+    def _optimizers(self) -> list[Optimizer]:
+        return as_list(self.optimizer)
 
     @property
     def device(self) -> torch.device:
@@ -73,7 +84,7 @@ class Getters:
 
     def get_lr(self) -> list[Any]:
         """Each group's learning rate for the next step."""
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+        return [group["lr"] for group in all_groups(self._optimizers)]
 
     def gradient_accumulation_steps(self) -> int:
         return self._parts.config.batch(self.world_size)[1]

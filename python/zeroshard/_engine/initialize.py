@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -15,8 +15,10 @@ from .._bridge.config import ConfigLike, read_config
 from .._bridge.log import logger
 from .._optim import optimizer as _optimizer
 from .._optim import schedule as _schedule
+from .._optim.optimizers import all_groups
 from .._ranks.distributed import default_device, init_distributed
 from .engine import Engine, engines_of
+from .getters import as_list
 from .loader import Loader, StreamLoader
 from .parts import assemble
 
@@ -24,7 +26,7 @@ from .parts import assemble
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | Callable[[Any], Any] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
@@ -43,12 +45,12 @@ def initialize(
 
     Args:
         args: A namespace whose ``deepspeed_config`` is the config, if ``config`` is not given.
-        optimizer: A torch optimizer, or a function from parameters to one. It wins over the
-            config's. With neither, the model is frozen.
+        optimizer: A torch optimizer, a list of them over different parameters, or a function from
+            parameters to either. It wins over the config's. With neither, the model is frozen.
         model_parameters: The parameters or groups to train. The default is all of them.
         training_data: A data set to make a distributed loader from.
         lr_scheduler: A scheduler, or a function from the optimizer to one. It wins over the
-            config's, and the engine steps it.
+            config's, and the engine steps it. Several optimizers take a list, or a function.
         config: A DeepSpeed config, as a dict or a path. ``config_params`` is an older name.
         process_group: The ranks to shard over. The default is all of them.
         weights: A safetensors folder or file to start from, one tensor at a time. The model may
@@ -74,22 +76,17 @@ def initialize(
         libraries.check_accelerate(dist.get_world_size())
 
     params = model.parameters() if model_parameters is None else model_parameters
-    own_optimizer = None
-    if optimizer is not None:
-        optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(params)
-        own_optimizer = _source(optimizer, settings["optimizer"])
-    elif settings["optimizer"] is not None:
-        optimizer = _optimizer.from_config(settings["optimizer"], params)
-        own_optimizer = None if "BuiltIn" in settings["optimizer"] else type(optimizer).__name__
-    if optimizer is not None:
-        _optimizer.check_fresh(optimizer)
+    chosen, own_optimizer = _optimizers(optimizer, params, settings, model)
+    optimizers = as_list(chosen)
+    for each in optimizers:
+        _optimizer.check_fresh(each)
         # As DeepSpeed does, whose schedulers' states have no entry for them. One may already have.
-        groups = optimizer.param_groups
+        groups = each.param_groups
         if standing_in and not any("initial_lr" in group for group in groups):
             groups[:] = [group for group in groups if group["params"]] or groups
-    if own_optimizer and optimizer is not None:
-        own_optimizer += f"; rates {[group.get('lr') for group in optimizer.param_groups][:4]}"
-    scheduler, own_schedule = _scheduler(lr_scheduler, checked, optimizer)
+    if own_optimizer:
+        own_optimizer += f"; rates {[group.get('lr') for group in all_groups(optimizers)][:4]}"
+    scheduler, own_schedule = _schedulers(lr_scheduler, checked, chosen)
 
     loader: Loader | StreamLoader | None = None
     if training_data is not None:
@@ -104,11 +101,11 @@ def initialize(
     # Libraries give a model a new engine to test it after training, and the other way round.
     for earlier in engines_of(model) if standing_in else ():
         earlier.destroy()
-    parts = assemble(model, optimizer, checked, group, weights, default_device(group))
+    parts = assemble(model, optimizers, checked, group, weights, default_device(group))
     if group.rank() == 0:
         note = "\n  zeroshard is standing in for DeepSpeed" if standing_in else ""
         logger.info(parts.core.summary(own_optimizer, own_schedule) + note)
-    return Engine(model, optimizer, scheduler, loader, group, parts), optimizer, loader, scheduler
+    return Engine(model, chosen, scheduler, loader, group, parts), chosen, loader, scheduler
 
 
 def _find_config(args: Any, config: ConfigLike | None) -> ConfigLike:
@@ -121,7 +118,42 @@ def _find_config(args: Any, config: ConfigLike | None) -> ConfigLike:
 
 
 def _source(given: object, in_config: object) -> str:
-    return f"{type(given).__name__}, from the script" + (" (not the config's)" if in_config else "")
+    names = " and ".join(type(each).__name__ for each in as_list(given))
+    return f"{names}, from the script" + (" (not the config's)" if in_config else "")
+
+
+def _optimizers(
+    given: Any, params: Iterable[Any], settings: dict[str, Any], model: nn.Module
+) -> tuple[Any, str | None]:
+    """The optimizer or the list of them, and a description unless Rust has one."""
+    if given is None and settings["optimizer"] is None:
+        return None, None
+    if given is None:
+        made = _optimizer.from_config(settings, params, model)
+        return made, None if "BuiltIn" in settings["optimizer"] else type(made).__name__
+    chosen = given(params) if callable(given) else given
+    if not as_list(chosen) or not all(isinstance(each, Optimizer) for each in as_list(chosen)):
+        raise ValueError("optimizer must be a torch optimizer, or a list of at least one")
+    return chosen, _source(chosen, settings["optimizer"])
+
+
+def _schedulers(given: Any, config: Any, chosen: Any) -> tuple[Any, str | None]:
+    """For a list of optimizers, a list that has each one's scheduler or None."""
+    if not isinstance(chosen, list | tuple):
+        return _scheduler(given, config, chosen)
+    if hasattr(given, "step"):
+        given = [given if each is getattr(given, "optimizer", None) else None for each in chosen]
+        if not any(given):
+            raise ValueError("lr_scheduler belongs to none of the optimizers; pass a list")
+    each = given if isinstance(given, list | tuple) else [given] * len(chosen)
+    if len(each) != len(chosen):
+        raise ValueError(
+            f"there are {len(chosen)} optimizers, but {len(each)} schedulers; give each optimizer "
+            "one, or None"
+        )
+    made = [_scheduler(own, config, optimizer) for own, optimizer in zip(each, chosen, strict=True)]
+    schedulers, texts = [own for own, _ in made], [text for _, text in made if text]
+    return schedulers if any(schedulers) else None, "; ".join(texts) or None
 
 
 def _scheduler(given: Any, config: Any, optimizer: Optimizer | None) -> tuple[Any, str | None]:

@@ -41,9 +41,9 @@ class Parking(Getters):
             raise ValueError('offload_states goes only to "cpu"; set offload_optimizer for NVMe')
         if device == "none" or self.device.type == "cpu":
             return
-        if self._parts.foreign is not None:
+        if self._parts.foreign:
             raise RuntimeError(
-                f"offload_states can't move the state of {type(self.optimizer).__name__}; use "
+                f"offload_states can't move the state of {self._parts.foreign[0].name}; use "
                 "offload_optimizer in the config, or a built-in optimizer"
             )
         self.empty_partition_cache()

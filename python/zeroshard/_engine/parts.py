@@ -1,6 +1,7 @@
 """Puts together the parts behind one engine, in the order in which they need each other."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import _core
 from .._bridge.fetch import Fetch
+from .._bridge.tensors import DTYPES
 from .._cpu import matmul
 from .._executors.base import Executor
 from .._executors.host import HostExecutor
@@ -23,9 +25,10 @@ from .._fp8.attach import attach, find_layers
 from .._fp8.table import Table
 from .._optim import optimizer as _optimizer
 from .._optim.foreign import Foreign
-from .._optim.trial import check_layout
-from .._optim.updating import Updating
+from .._optim.optimizers import Optimizers, all_groups, check_disjoint
+from .._optim.trial import needs_whole
 from .._params import model as _model
+from .._params import quantized
 from .._params.stored import Stored
 from .._params.weights import Weights
 from .._passes.backward import Backward
@@ -44,13 +47,13 @@ class Parts:
     weights: Weights
     forward: Forward
     backward: Backward
-    updating: Updating | None
+    updating: Optimizers | None
     fp8: Table | None
     hooks: list[RemovableHandle]
 
     @property
-    def foreign(self) -> Foreign | None:
-        return None if self.updating is None else self.updating.foreign
+    def foreign(self) -> list[Foreign]:
+        return [] if self.updating is None else self.updating.foreign
 
     def sync(self, for_step: bool = False, fetch: Fetch | None = None) -> None:
         """Takes over what the script has changed in the optimizer and the weights."""
@@ -61,7 +64,7 @@ class Parts:
 
 def assemble(
     model: nn.Module,
-    optimizer: Optimizer | None,
+    optimizers: list[Optimizer],
     config: _core.Config,
     group: dist.ProcessGroup,
     path: str | os.PathLike[str] | None,
@@ -86,12 +89,16 @@ def assemble(
         if stored is None:
             _model.check_has_values(model)
         device, transport = _placement(params, settings["transport"], default)
-        groups = optimizer.param_groups if optimizer is not None else []
-        fp8_layers = find_layers(model, settings["fp8"])
-        specs = _model.describe(model, params, groups, settings["precision"], fp8_layers)
-        updaters = _optimizer.updaters(optimizer)
-        if optimizer is not None and any("Foreign" in updater for updater in updaters):
-            check_layout(optimizer, settings, group.size(), device)
+        check_disjoint(optimizers, {id(param): name for name, param in params.items()})
+        fp8_layers, groups = find_layers(model, settings["fp8"]), all_groups(optimizers)
+        _model.groups_of(groups, list(params.values()))
+        updaters = [updater for each in optimizers for updater in _optimizer.updaters(each)]
+        is_picky = partial(needs_whole, settings=settings, ranks=group.size(), device=device)
+        foreign = [o for o in optimizers if any("Foreign" in u for u in _optimizer.updaters(o))]
+        uncut = {
+            id(p) for own in all_groups(list(filter(is_picky, foreign))) for p in own["params"]
+        }
+        specs = _model.describe(model, params, groups, settings["precision"], fp8_layers, uncut)
     except ValueError as error:
         # The other ranks must hear of it, or they would wait for this one.
         with suppress(_core.RanksError):
@@ -105,14 +112,17 @@ def assemble(
         world.timed_device = device
     headroom = _model.headroom(params.values(), device)
     core = world.run(world.core.engine(config, specs, updaters, headroom))
+    raw = {i: (p.dtype, p.shape) for i, p in enumerate(params.values()) if "raw" in specs[i]}
     executor = (
-        HostExecutor(world, core) if world.shared else TorchExecutor(world, core, device, settings)
+        HostExecutor(world, core, raw)
+        if world.shared
+        else TorchExecutor(world, core, device, settings, raw)
     )
     weights = Weights(world, core, executor, params, device)
     updating = None
-    if optimizer is not None:
-        check = partial(check_layout, optimizer, settings, group.size(), device)
-        updating = Updating(world, core, executor, weights, optimizer, check)
+    if optimizers:
+        check = partial(_check_joiners, is_picky, uncut)
+        updating = Optimizers(world, core, executor, weights, optimizers, check)
     weights.take_over(model, stored)
     if settings["stage"] == 3:
         weights.mark()
@@ -120,13 +130,17 @@ def assemble(
     fp8 = attach(fp8_layers, core, weights.index_of, settings["fp8"], device)
     if fp8 is not None:
         weights.sharded.on_change = fp8.pull
-    context = matmul.context(device, {bucket.dtype for bucket in executor.layout.buckets})
-    scales_loss, accumulation = settings["precision"] == "fp16", config.batch(group.size())[1]
+    autocast = DTYPES.get(settings.get("autocast", ""))
+    dtypes = {*(bucket.dtype for bucket in executor.layout.buckets), autocast or torch.float32}
+    context = matmul.context(device, dtypes - {torch.uint8})
+    scales_loss = "fp16" in (settings["precision"], settings.get("autocast"))
+    accumulation = config.batch(group.size())[1]
     backward = Backward(world, core, executor, weights, context, scales_loss, accumulation)
     if updating is not None:
         backward.find_untrained, updating.dropped = updating.untrained, backward.gradients.dropped
-    forward = Forward(world, core, weights, backward)
+    forward = Forward(world, core, weights, backward, autocast)
     hooks = backward.hook() + forward.hook(model)
+    hooks += quantized.hook(model, list(weights.sharded.handles.values()))
     return Parts(
         config,
         settings,
@@ -141,6 +155,18 @@ def assemble(
         fp8,
         hooks,
     )
+
+
+def _check_joiners(
+    is_picky: Callable[[Optimizer], bool], uncut: set[int], optimizer: Optimizer
+) -> None:
+    """Its groups have changed."""
+    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    if is_picky(optimizer) and not ids <= uncut:
+        raise ValueError(
+            f"{type(optimizer).__name__} needs whole matrices, but was given some that are already "
+            'cut; give it all at the start, or set zeroshard.layout to "whole"'
+        )
 
 
 def _placement(

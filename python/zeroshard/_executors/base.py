@@ -4,7 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .._bridge.layout import Bucket, Layout
 from .._bridge.tensors import export, view
 from .._core import Request
 from .._ranks.world import World
+from .muon import orthogonalize
 
 
 class Consumer(Protocol):
@@ -30,14 +31,20 @@ class Executor(ABC):
     offloaded = False
     """Whether the masters are apart from the weights that the model sees, even in fp32."""
 
+    device = torch.device("cpu")
+    """Where the model computes."""
+
     state_device = torch.device("cpu")
     """Where the masters and the optimizer's state are."""
 
-    def __init__(self, world: World, core: _core.Engine) -> None:
+    def __init__(self, world: World, core: _core.Engine, raw: dict[int, Any]) -> None:
+        """``raw`` has the dtype and shape of each parameter of bytes."""
         number, described = core.layout()
-        self.layout = Layout(described)
+        self.layout = Layout(described, raw)
         self.consumer: Callable[[], Consumer | None] = lambda: None
-        self.read_foreign: Callable[[], Callable[[int, str | None], Tensor] | None] = lambda: None
+        self.read_foreign: Callable[[], Callable[[int, str | None], Tensor | None] | None] = (
+            lambda: None
+        )
         self._world = world
         self._core: _core.Engine = weakref.proxy(core)
         # By gather: its buckets, each with a function that waits for it and gives its parameters.
@@ -81,6 +88,9 @@ class Executor(ABC):
         if isinstance(request, Request.ReadForeign):
             answer = self.read_foreign()
             return None if answer is None else answer(request.param, request.name)
+        if isinstance(request, Request.Orthogonalize):
+            values = view(request.values, torch.float32).to(self.device)
+            return orthogonalize(values, request.matrix).float()
         if not isinstance(request, (Request.Expose, Request.Release)):
             raise NotImplementedError(f"{type(self).__name__} can't do {type(request).__name__}")
         # Even for a release: a collective can't be withdrawn, and it reads what a step will write.

@@ -1,16 +1,19 @@
 """One rank's weights and training state on a torch device."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from .._bridge.layout import Bucket, Layout
 from .._bridge.tensors import FINGERPRINT_ROW
+from . import codes
 from .wire import Wire
 
 _BUCKET_ALIGN = 256  # elements
+_NOT_MOMENTS = ("weight", "master", "grad")
 
 
 class DeviceState:
@@ -19,8 +22,10 @@ class DeviceState:
     It gets them only from a write to the next update, which keeps the masters' low bits.
     """
 
-    def __init__(self, layout: Layout, device: torch.device, wire: Wire) -> None:
-        self._layout, self._device, self._wire = layout, device, wire
+    def __init__(self, layout: Layout, device: torch.device, wire: Wire, precision: str) -> None:
+        self._layout, self.device, self._wire = layout, device, wire
+        # Of the moments. Narrow ones have pieces only while they are `opened`.
+        self._precision = precision
         # By bucket and by the engine's name for the state: this rank's shard, and by parameter its
         # piece. The `weight` of a bucket that stays whole is its gathered buffer.
         self._shards: dict[tuple[int, str], Tensor] = {}
@@ -39,7 +44,7 @@ class DeviceState:
         ]
         spaces = [length + -length % _BUCKET_ALIGN for length in lens]
         padding = FINGERPRINT_ROW - sum(spaces) % FINGERPRINT_ROW
-        region = torch.zeros(sum(spaces) + padding, dtype=buckets[0].dtype, device=self._device)
+        region = torch.zeros(sum(spaces) + padding, dtype=buckets[0].dtype, device=self.device)
         self.regions.append((region, buckets))
         for bucket, length, space in zip(
             buckets, lens, region.split([*spaces, padding]), strict=False
@@ -56,7 +61,7 @@ class DeviceState:
         if not self.has(bucket, name):
             dtype = bucket.dtype if name == "weight" else torch.float32
             make = torch.zeros if zeroed else torch.empty
-            shard = make(bucket.shard_len, dtype=dtype, device=self._device)
+            shard = make(bucket.shard_len, dtype=dtype, device=self.device)
             self._shards[bucket.index, name] = shard
             self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
             if name == "weight" and self.has(bucket, "master"):
@@ -68,7 +73,8 @@ class DeviceState:
             bucket = self._layout.buckets[index]
             if is_chosen(name) and not (bucket.kept and name == "weight"):
                 shard = self._shards[index, name] = old.to(device)
-                self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
+                if not self._is_narrow(name):
+                    self._pieces.update({(p.index, name): p.in_shard(shard) for p in bucket.params})
 
     def free(self, bucket: Bucket, name: str) -> None:
         if self._shards.pop((bucket.index, name), None) is not None:
@@ -86,7 +92,7 @@ class DeviceState:
             return self.buffer(bucket, "weight")
         if bucket.is_joined_as_gathered:
             return self._wire.own_row(bucket, self.buffer(bucket, "weight"))
-        shard = torch.zeros(bucket.shard_len, dtype=bucket.dtype, device=self._device)
+        shard = torch.zeros(bucket.shard_len, dtype=bucket.dtype, device=self.device)
         pieces = self.pieces([p.index for p in bucket.params], "weight")
         torch._foreach_copy_([p.in_shard(shard) for p in bucket.params], pieces)
         return shard
@@ -117,13 +123,72 @@ class DeviceState:
 
     def read(self, param: int, name: str) -> Tensor:
         if name == "weight":
-            return self.weights_or_masters([param])[0].to(self._bucket_of(param).dtype).float()
-        return self.piece(param, name).float()
+            return self.weights_or_masters([param])[0].to(self._bucket_of(param).dtype)
+        if not self._is_narrow(name):
+            return self.piece(param, name)
+        stored, place = self._narrow_piece(param, name), self._layout.params[param]
+        return codes.decode(stored, codes.is_signed(name))[: place.stop - place.start]
 
     def write(self, param: int, name: str, values: Tensor) -> None:
+        if self._is_narrow(name):
+            stored = self._narrow_piece(param, name)
+            padded = torch.zeros(
+                len(stored) * self._grain(), dtype=torch.float32, device=self.device
+            )
+            padded[: len(values)] = values
+            codes.encode(padded, codes.is_signed(name), stored)
+            return
         self.piece(param, name).copy_(values)
         if name == "master":
             self._cast([param])
+
+    def _is_narrow(self, name: str) -> bool:
+        return self._precision != "fp32" and name not in _NOT_MOMENTS
+
+    def _grain(self) -> int:
+        """The elements in a row of a narrow moment."""
+        return codes.CODE_BLOCK if self._precision == "8bit" else 1
+
+    def _narrow(self, bucket: Bucket, name: str) -> Tensor:
+        if not self.has(bucket, name):
+            length = bucket.blocks * self._grain() if self._grain() > 1 else bucket.shard_len
+            self._shards[bucket.index, name] = codes.zeros(self._precision, length, self.device)
+        return self._shards[bucket.index, name]
+
+    def _first_row(self, param: int) -> int:
+        place = self._layout.params[param]
+        return place.block if self._grain() > 1 else place.at
+
+    def _narrow_piece(self, param: int, name: str) -> Tensor:
+        place = self._layout.params[param]
+        rows = -((place.start - place.stop) // self._grain())
+        return self._narrow(self._bucket_of(param), name)[self._first_row(param) :][:rows]
+
+    def runs(self, params: list[int], moments: list[str]) -> list[list[int]]:
+        """Those of ``params`` whose ``moments`` can be opened at once."""
+        if not any(map(self._is_narrow, moments)):
+            return [params]
+        by_bucket = defaultdict[int, list[int]](list)
+        for param in params:
+            by_bucket[self._layout.params[param].bucket].append(param)
+        return list(by_bucket.values())
+
+    @contextmanager
+    def opened(
+        self, params: list[int], moments: list[str], count: int
+    ) -> Iterator[list[list[Tensor]]]:
+        """The pieces of one run's ``moments`` in fp32, for the update with the number ``count``."""
+        if not any(map(self._is_narrow, moments)):
+            yield [self.pieces(params, name) for name in moments]
+            return
+        stored = [self._narrow(self._bucket_of(params[0]), name) for name in moments]
+        wide = list(map(codes.decode, stored, map(codes.is_signed, moments)))
+        places = [(self._first_row(p) * self._grain(), self._layout.params[p]) for p in params]
+        yield [[values[at : at + p.stop - p.start] for at, p in places] for values in wide]
+        noise = codes.noise(len(wide[0]), hash((params[0], count)), self.device)
+        for nth, name in enumerate(moments):
+            chance = (noise >> 16 * nth).bitwise_and_(0xFFFF)
+            codes.encode(wide[nth], codes.is_signed(name), stored[nth], chance)
 
     def follow_masters(self, params: list[int]) -> None:
         """After an update, by which the masters have taken over every write."""

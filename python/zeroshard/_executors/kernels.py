@@ -4,7 +4,7 @@ Each takes lists of fp32 pieces that share their scalars, and mirrors a kernel i
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,14 +17,17 @@ from .device_state import DeviceState
 class Batch:
     """The pieces and scalars of a ``Batch`` of Rust's."""
 
-    def __init__(self, state: DeviceState, fields: dict[str, Any]) -> None:
-        params, hyper = fields["params"], fields["hyper"]
+    def __init__(
+        self,
+        state: DeviceState,
+        fields: dict[str, Any],
+        params: list[int],
+        moments: list[list[Tensor]],
+    ) -> None:
+        hyper, self.moments = fields["hyper"], moments
         self.weights, self.grads = state.pieces(params, "master"), state.pieces(params, "grad")
-        self.moments = [state.pieces(params, name) for name in fields["moments"]]
         self.lr, self.weight_decay = hyper["lr"], hyper["weight_decay"]
-        self.count, self.step_size, self.trusts = (
-            fields[k] for k in ("count", "step_size", "trusts")
-        )
+        self.count, self.step_size = fields["count"], fields["step_size"]
         [(self.rule, self.options)] = hyper["rule"].items()
 
     def add_decay(self, to: list[Tensor], factor: float = 1) -> None:
@@ -55,24 +58,34 @@ def to_fp8(bucket: Bucket, shard: Tensor, scales: list[float]) -> Tensor:
     return values.to(torch.float8_e4m3fn).view(torch.uint8)
 
 
+def _runs(state: DeviceState, fields: dict[str, Any]) -> Iterator[Batch]:
+    """All of a batch, or with narrow moments a bucket at a time."""
+    for params in state.runs(fields["params"], fields["moments"]):
+        with state.opened(params, fields["moments"], fields["count"]) as moments:
+            yield Batch(state, fields, params, moments)
+
+
 def update(state: DeviceState, fields: dict[str, Any]) -> None:
     """Applies the step. It scales the gradients in place, and Lamb overwrites them."""
-    b = Batch(state, fields)
-    if b.rule == "Lamb":
-        torch._foreach_mul_(b.grads, b.trusts)
+    if "Lamb" in fields["hyper"]["rule"]:
+        b = Batch(state, fields, fields["params"], [])
+        torch._foreach_mul_(b.grads, fields["trusts"])
         torch._foreach_add_(b.weights, b.grads, alpha=-b.step_size)
-    elif b.rule == "Adam":
-        _adam(b, fields["grad_scale"], **b.options)
-    else:
-        torch._foreach_mul_(b.grads, fields["grad_scale"])
-        _RULES[b.rule](b, **b.options)
+        return
+    for b in _runs(state, fields):
+        if b.rule == "Adam":
+            _adam(b, fields["grad_scale"], **b.options)
+        else:
+            torch._foreach_mul_(b.grads, fields["grad_scale"])
+            _RULES[b.rule](b, **b.options)
 
 
 def lamb_moments(state: DeviceState, fields: dict[str, Any]) -> Tensor:
     """Leaves the updates in place of the gradients. Returns the norms of each weight and update."""
-    b = Batch(state, fields)
-    torch._foreach_mul_(b.grads, fields["grad_scale"])
-    _lamb(b, **b.options)
+    for b in _runs(state, fields):
+        torch._foreach_mul_(b.grads, fields["grad_scale"])
+        _lamb(b, **b.options)
+    b = Batch(state, fields, fields["params"], [])
     return torch.stack([torch.stack(norms(b.weights)), torch.stack(norms(b.grads))], dim=1)
 
 
@@ -143,8 +156,13 @@ def _lamb(b: Batch, betas: list[float], eps: float, eps_inside_sqrt: bool, **_: 
     b.add_decay(updates)
 
 
+def _muon(b: Batch, momentum: float, **_: Any) -> None:
+    torch._foreach_lerp_(b.moments[0], b.grads, 1 - momentum)
+
+
 _RULES: dict[str, Callable[..., None]] = {
     "Sgd": _sgd,
     "Adagrad": _adagrad,
     "Lion": _lion,
+    "Muon": _muon,
 }

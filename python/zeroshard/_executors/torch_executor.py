@@ -17,7 +17,7 @@ from .._bridge.layout import Bucket
 from .._bridge.tensors import DTYPES, PlainTensors, view
 from .._core import Request
 from .._ranks.world import World
-from . import kernels
+from . import kernels, muon
 from .base import Executor
 from .device_state import DeviceState
 from .offload import HostBuffers
@@ -31,15 +31,20 @@ _FOR_FORWARD = (Request.Gather, Request.Expose, Request.Release)
 
 class TorchExecutor(Executor):
     def __init__(
-        self, world: World, core: _core.Engine, device: torch.device, settings: dict[str, Any]
+        self,
+        world: World,
+        core: _core.Engine,
+        device: torch.device,
+        settings: dict[str, Any],
+        raw: dict[int, Any],
     ) -> None:
-        super().__init__(world, core)
-        self._device, self.offloaded = device, settings["offloads"]
+        super().__init__(world, core, raw)
+        self.device, self.offloaded = device, settings["offloads"]
         self.state_device = torch.device("cpu") if self.offloaded else device
         offloads = [settings["offload_optimizer"], settings["offload_param"]]
         self._has_shards = offloads[1] == "none"
         self._wire = Wire(world, device, self.layout.group_size)
-        self._state = DeviceState(self.layout, device, self._wire)
+        self._state = DeviceState(self.layout, device, self._wire, settings["optimizer_state"])
         self._host = HostBuffers(core, self.layout.buckets, device) if self.offloaded else None
         if self._host and any(o != "none" and o.get("cpu", {}).get("pin_memory") for o in offloads):
             self._host.pin(self.layout.buckets)
@@ -68,7 +73,7 @@ class TorchExecutor(Executor):
                 self._state.move(is_chosen, torch.device("cpu"))
         elif self._is_parked:
             with PlainTensors():
-                self._state.move(lambda _: True, self._device)
+                self._state.move(lambda _: True, self.device)
         self._is_parked = is_chosen is not None
 
     def submit(self, param: int, gradient: Tensor) -> None:
@@ -87,7 +92,7 @@ class TorchExecutor(Executor):
         return self._state.piece(param, name) if self._host is None else super().piece(param, name)
 
     def measure_early(self, fetch: Fetch) -> None:
-        if self._device.type == "cpu":
+        if self.device.type == "cpu":
             return
         self.park(None)
         params = self._core.with_gradients()
@@ -105,7 +110,12 @@ class TorchExecutor(Executor):
         if self._is_parked and not isinstance(request, _FOR_FORWARD):
             self.park(None)
         match request:
-            case Request.Expose() | Request.Release() | Request.ReadForeign():
+            case (
+                Request.Expose()
+                | Request.Release()
+                | Request.ReadForeign()
+                | Request.Orthogonalize()
+            ):
                 return super().carry_out(request)
             case Request.Gather(gather, bucket, scales, keep):
                 self._gather(gather, buckets[bucket], scales, keep)
@@ -140,6 +150,15 @@ class TorchExecutor(Executor):
                 for batch in batches:
                     kernels.update(state, batch)
                 state.follow_masters(foreign + [p for batch in batches for p in batch["params"]])
+            case Request.Muon(batches, routes):
+                for batch in batches:
+                    kernels.update(state, batch)
+                for route in routes:
+                    muon.run_batch(state, route, self._wire.all_to_all)
+            case Request.AllToAll(values, sent, received):
+                return self._wire.all_to_all(
+                    view(values, torch.float32).to(self.device), sent, received
+                )
             case Request.Upload(bucket):
                 self._upload(buckets[bucket])
             case Request.Publish(indices):
@@ -152,7 +171,7 @@ class TorchExecutor(Executor):
             case Request.GatherMasters(bucket, dtype, given, keep):
                 chosen = buckets[bucket]
                 shard = (
-                    state.shard(chosen, "master") if given is None else view(given, torch.float32)
+                    state.shard(chosen, "master") if given is None else view(given, DTYPES[dtype])
                 )
                 joined = self._wire.empty(chosen, DTYPES[dtype])
                 self._wire.gather(chosen, shard, joined)()
@@ -161,12 +180,10 @@ class TorchExecutor(Executor):
                 return state.read(param, name)
             case Request.ReadReplica(param):
                 place = self.layout.params[param]
-                return place.shaped(
-                    state.buffer(buckets[place.bucket], "weight"), place.offset
-                ).float()
+                return place.shaped(state.buffer(buckets[place.bucket], "weight"), place.offset)
             case Request.Write(param, name, dtype, values):
                 self._norms = None if name == "grad" else self._norms
-                state.write(param, name, view(values, DTYPES[dtype]))
+                state.write(param, name, view(values, DTYPES.get(dtype, torch.uint8)))
         return None
 
     def _gather(self, gather: int, bucket: Bucket, scales: list[float] | None, keep: bool) -> None:
@@ -174,7 +191,7 @@ class TorchExecutor(Executor):
         shard = self._state.shard(bucket) if host is None else host.weights(bucket)
         joined = wire.empty(bucket, bucket.dtype if scales is None else torch.uint8)
         if scales is not None:
-            weights = shard.to(self._device, non_blocking=True).to(bucket.dtype)
+            weights = shard.to(self.device, non_blocking=True).to(bucket.dtype)
             pending = wire.gather(bucket, kernels.to_fp8(bucket, weights, scales), joined)
         elif host is not None:
             pending = host.upload(lambda: wire.gather(bucket, shard, joined))

@@ -127,6 +127,14 @@ class Wire:
             [_reduce_scatter(into, joined, group=group, async_op=True)], into, joined
         )
 
+    def all_to_all(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Between all ranks of all groups. Each gets its part of ``values``."""
+        if self._world.size == 1:
+            return values
+        group, result = self._world.link.tensor_group(self._device), values.new_empty(sum(received))
+        work = dist.all_to_all_single(result, values, received, sent, group, async_op=True)
+        return self._pending([work], result, values)()
+
     def sum_groups(self, shard: Tensor) -> Pending:
         """In place, with the ranks that have the same shard in the other groups."""
         works = [dist.all_reduce(shard, group=self._across, async_op=True)] if shard.numel() else []

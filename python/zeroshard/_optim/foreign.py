@@ -28,13 +28,13 @@ class Foreign:
         self, optimizer: Optimizer, core: _core.Engine, weights: Weights, executor: Executor
     ) -> None:
         self._outer, self._core, self._weights, self._executor = optimizer, core, weights, executor
+        self.name = type(optimizer).__name__
         # For the optimizer's `step`, from the script's call.
         self.arguments: dict[str, Any] = {}
         self._stand_ins, self._idle_states = dict[int, Tensor](), dict[int, Entry]()
         # A trial can't tell what an unknown optimizer will do later, or under other settings.
-        is_cut = any(b.cut in ("flat", "tensor") for b in executor.layout.buckets)
         is_known = original_class(optimizer).__module__.startswith("torch.optim.")
-        self._is_watched = is_cut and executor.layout.group_size > 1 and not is_known
+        self._may_be_cut = executor.layout.group_size > 1 and not is_known
         self.places = executor.layout.params
         self.pieces: dict[int, Tensor] = {}
         # By parameter: the state of this rank's piece.
@@ -96,7 +96,9 @@ class Foreign:
                 else:
                     stand_in = self._stand_in(index).fill_(1)
                     stand_in.grad = torch.ones_like(stand_in)
-            with self._on_pieces() as inner, watch if self._is_watched else nullcontext():
+            cuts = {self._executor.layout.buckets[self.places[i].bucket].cut for i in params}
+            is_watched = self._may_be_cut and cuts & {"flat", "tensor"}
+            with self._on_pieces() as inner, watch if is_watched else nullcontext():
                 step(inner, **self.arguments)
         for piece in (*self.pieces.values(), *self._stand_ins.values()):
             piece.grad = None
@@ -142,7 +144,7 @@ class Foreign:
         inner.state.update(shared_state(outer))
         for own, group in zip(inner.param_groups, outer.param_groups, strict=True):
             for param in group["params"]:
-                if (index := index_of.get(id(param))) is None:  # it has integers
+                if (index := index_of.get(id(param))) is None or self.places[index].raw:
                     own["params"].append(param)
                     continue
                 is_real = index in self.pieces or (index in self.states and counts[index][0] > 0)
@@ -256,7 +258,7 @@ def attributes(param: Tensor) -> dict[str, Any]:
 
 def fields(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's attributes, apart from its groups, its state and what was attached to it."""
-    apart = ("param_groups", "state", "step", "_engine", *_HOOKS)
+    apart = ("param_groups", "state", "step", "_engine", "_updating", *_HOOKS)
     return {key: value for key, value in vars(optimizer).items() if key not in apart}
 
 

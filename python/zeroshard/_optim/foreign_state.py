@@ -18,7 +18,7 @@ from .._params.live import LiveTensor
 from .._params.weights import Weights
 from .._ranks.world import World
 from .foreign import Entry, Foreign, copy_to, is_elementwise
-from .state import Shown, State
+from .state import Moments, Shown, State
 
 
 class _Lazy(UserDict[str, Any]):
@@ -55,16 +55,17 @@ class ForeignState(State):
         core: _core.Engine,
         weights: Weights,
         optimizer: Optimizer,
+        moments: Moments,
         foreign: Foreign,
     ) -> None:
-        super().__init__(world, core, weights, optimizer)
+        super().__init__(world, core, weights, optimizer, moments)
         self._foreign, self._lazy = foreign, dict[int, _Lazy]()
 
     def refresh(self) -> None:
         if not self.is_open:
             return
         self.outdate_copies()
-        for index, (count, _) in enumerate(self._core.moments()):
+        for index, (count, _) in enumerate(self._moments()):
             if not count:
                 self._hide(index)
                 self._lazy.pop(index, None)
@@ -128,7 +129,7 @@ class ForeignState(State):
                 }
         if not changed:
             return
-        counts = self._core.moments()
+        counts = self._moments()
         updates = [(i, max(counts[i][0], 1) if entry else None) for i, entry in changed.items()]
         self._world.run(self._core.set_counts(updates))
         for index, entry in changed.items():

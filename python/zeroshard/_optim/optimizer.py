@@ -8,38 +8,21 @@ from itertools import chain
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map
 
+from .built_in import BuiltIn as BuiltIn
+from .built_in import Group as Group
+from .muon import Muon
 from .wrapper_names import Hooks, Inner
-
-Group = dict[str, Any]
-
-
-class BuiltIn(Optimizer):
-    """Holds the groups of an optimizer that only the engine can step.
-
-    ``hyper`` is a ``Hyper`` of Rust's. Each group has the rule's fields as keys.
-    """
-
-    def __init__(self, params: Iterable[Any], hyper: dict[str, Any]) -> None:
-        [(self.rule, fields)] = hyper["rule"].items()
-        self.fields = list(fields)
-        defaults = {"lr": hyper["lr"], "weight_decay": hyper["weight_decay"], **fields}
-        if "betas" in defaults:
-            defaults["betas"] = tuple(defaults["betas"])
-        super().__init__(params, defaults)
-
-    def step(self, closure: Any = None) -> Any:
-        raise RuntimeError("pass this optimizer to zeroshard.initialize before you step it")
 
 
 def _rule(optimizer: Optimizer, kind: type, group: Group) -> dict[str, Any] | None:
     """The group's ``Rule``, if we have a kernel for exactly what the optimizer would do."""
     if isinstance(optimizer, BuiltIn):
-        return {optimizer.rule: {field: group[field] for field in optimizer.fields}}
+        return optimizer.rule_of(group)
     if any(group.get(key) for key in ("amsgrad", "maximize", "differentiable")):
         return None
     if kind in (torch.optim.Adam, torch.optim.AdamW):
@@ -48,19 +31,21 @@ def _rule(optimizer: Optimizer, kind: type, group: Group) -> dict[str, Any] | No
         return {"Adam": fields | {"decoupled": decoupled, "bias_correction": True}}
     if kind is torch.optim.SGD:
         return {"Sgd": {key: group[key] for key in ("momentum", "dampening", "nesterov")}}
+    if kind is getattr(torch.optim, "Muon", None) and group["ns_steps"] < 100:
+        keys = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "eps")
+        scaling = {"adjust_lr_fn": group["adjust_lr_fn"] or "original", "ns_method": "torch"}
+        return {"Muon": {key: group[key] for key in keys} | scaling}
     if kind is torch.optim.Adagrad:
         fields = {"eps": group["eps"], "lr_decay": group["lr_decay"]}
         return {"Adagrad": fields | {"initial_accumulator": group["initial_accumulator_value"]}}
     return None
 
 
-def updaters(optimizer: Optimizer | None, changes: list[str] | None = None) -> list[dict[str, Any]]:
+def updaters(optimizer: Optimizer, changes: list[str] | None = None) -> list[dict[str, Any]]:
     """Each group's ``Updater``. If one group needs the optimizer's own code, that runs them all.
 
     Once it does, it has ``changes``.
     """
-    if optimizer is None:
-        return []
     kind, groups = original_class(optimizer), optimizer.param_groups
     rules = [_rule(optimizer, kind, group) for group in groups]
     if changes is not None or None in rules:
@@ -84,7 +69,10 @@ def updaters(optimizer: Optimizer | None, changes: list[str] | None = None) -> l
     return tree_map(plain, found)  # type: ignore[no-any-return]
 
 
-def from_config(choice: dict[str, Any], params: Iterable[Any]) -> Optimizer:
+def from_config(settings: dict[str, Any], params: Iterable[Any], model: nn.Module) -> Optimizer:
+    choice = settings["optimizer"]
+    if "side_optimizer" in settings:
+        return Muon(params, model, choice["BuiltIn"], settings["side_optimizer"])
     if "BuiltIn" in choice:
         return BuiltIn(params, choice["BuiltIn"])
     optimizer: Optimizer = make_by_name(torch.optim, "optimizer", choice["Torch"], params)
@@ -117,13 +105,10 @@ class EngineCalls(Protocol):
     """What an optimizer passes on to its engine."""
 
     skip_reason: str | None
-    optimizer: Optimizer | None
 
     @property
     def loss_scale(self) -> float: ...
-    @property
-    def _updating(self) -> Any: ...
-    def _step_optimizer(self) -> None: ...
+    def _step_optimizer(self, updating: Any) -> None: ...
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> Tensor: ...
     def zero_grad(self, set_to_none: bool = True) -> None: ...
 
@@ -133,13 +118,15 @@ class Attached:
 
     original: type[Optimizer]
     _engine: EngineCalls
+    _updating: Any
+    _is_one_of_several: bool
     _opt_called: bool
     optimizer = Inner()
     parameter_offload = Hooks()
 
     def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
-        """``engine.step()``, after which the gradients stay readable."""
-        loss, foreign = None, self._engine._updating.foreign
+        """``engine.step()`` for its own parameters, after which the gradients stay readable."""
+        loss, foreign = None, self._updating.foreign
         if foreign is not None:
             foreign.arguments = arguments
         elif arguments:
@@ -147,7 +134,7 @@ class Attached:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._engine._step_optimizer()
+        self._engine._step_optimizer(self._updating)
         return loss
 
     # PyTorch's schedulers look for their own wrapper, and warn if it is missing.
@@ -158,8 +145,11 @@ class Attached:
         return self._engine.backward(loss, **options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """The same as ``engine.zero_grad()``."""
-        self._engine.zero_grad(set_to_none)
+        """The same as ``engine.zero_grad()``, for its own parameters."""
+        if self._is_one_of_several:
+            Optimizer.zero_grad(self, set_to_none)  # type: ignore[arg-type]
+        else:
+            self._engine.zero_grad(set_to_none)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain optimizer with whole state."""
@@ -180,21 +170,21 @@ class Attached:
 
     @property
     def state(self) -> dict[Tensor, Any]:
-        self._engine._updating.state.open()
-        return vars(self._engine.optimizer)["state"]  # type: ignore[no-any-return]
+        self._updating.state.open()
+        return vars(self)["state"]  # type: ignore[no-any-return]
 
     @state.setter
     def state(self, state: dict[Tensor, Any]) -> None:
-        self._engine._updating.state.open()
-        vars(self._engine.optimizer)["state"] = state
+        self._updating.state.open()
+        vars(self)["state"] = state
 
     def state_dict(self) -> dict[str, Any]:
         """Whole copies of the state. The other ranks must call it too, or go on to train."""
-        return self._engine._updating.state_dict()  # type: ignore[no-any-return]
+        return self._updating.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank must call it with the same values."""
-        self._engine._updating.load_state_dict(state_dict)
+        self._updating.load_state_dict(state_dict)
 
 
 def run_hooks(optimizer: Any, before: bool) -> None:
@@ -214,7 +204,7 @@ def run_hooks(optimizer: Any, before: bool) -> None:
 @cache
 def _attached_class(original: type[Optimizer]) -> type:
     def switch(method: str) -> Callable[..., Any]:
-        return lambda self, *a, **kw: self._engine._updating.switch_mode(method, *a, **kw)
+        return lambda self, *a, **kw: self._updating.switch_mode(method, *a, **kw)
 
     # Schedule-free optimizers write the weights in these.
     modes = {name: switch(name) for name in ("train", "eval") if hasattr(original, name)}
@@ -237,10 +227,12 @@ def check_fresh(optimizer: Optimizer) -> None:
         )
 
 
-def attach(optimizer: Optimizer, engine: EngineCalls) -> None:
+def attach(updating: Any, engine: EngineCalls, is_one_of_several: bool) -> None:
+    optimizer: Optimizer = updating.optimizer
     vars(optimizer).pop("step", None)  # a scheduler's wrapper around the original method
     optimizer.__class__ = _attached_class(type(optimizer))  # type: ignore[arg-type]
-    vars(optimizer).update(_engine=engine, _opt_called=True)
+    vars(optimizer).update(_engine=engine, _updating=updating, _opt_called=True)
+    vars(optimizer)["_is_one_of_several"] = is_one_of_several
     # Or `GradScaler` would leave the unscaling to a fused optimizer's own step.
     vars(optimizer).pop("_step_supports_amp_scaling", None)
 
@@ -248,4 +240,4 @@ def attach(optimizer: Optimizer, engine: EngineCalls) -> None:
 def detach(optimizer: Optimizer, had_state: bool) -> None:
     optimizer.__class__ = original_class(optimizer)
     vars(optimizer).update(state=defaultdict(dict), _is_spent=had_state)
-    del vars(optimizer)["_engine"]
+    del vars(optimizer)["_engine"], vars(optimizer)["_updating"]

@@ -1,6 +1,7 @@
 """``optimizer.state``: filled when a script first looks, and compared before each update."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,9 @@ from .._params.live import Live, LiveTensor
 from .._params.parameter import no_override
 from .._params.weights import Weights
 from .._ranks.world import World
+
+# Gives each parameter's count of updates and the names of its moments, if it is this optimizer's.
+Moments = Callable[[], list[tuple[int, list[str]]]]
 
 
 def _new_step() -> Tensor:
@@ -38,9 +42,15 @@ class Shown:
 
 class State(Copies[tuple[int, str]]):
     def __init__(
-        self, world: World, core: _core.Engine, weights: Weights, optimizer: Optimizer
+        self,
+        world: World,
+        core: _core.Engine,
+        weights: Weights,
+        optimizer: Optimizer,
+        moments: Moments,
     ) -> None:
         super().__init__()
+        self._moments = moments
         self._world, self._core, self._weights, self._optimizer = world, core, weights, optimizer
         self._shown: dict[int, Shown] = {}
         self.is_open = False
@@ -86,7 +96,7 @@ class KernelState(State):
         if not self.is_open:
             return
         self.outdate_copies()
-        for index, (count, names) in enumerate(self._core.moments()):
+        for index, (count, names) in enumerate(self._moments()):
             if not (count and names):
                 self._hide(index)
                 continue
@@ -104,7 +114,7 @@ class KernelState(State):
         self.take_writes()
         counts: list[tuple[int, int | None]] = []
         values: dict[tuple[int, str], Tensor] = {}
-        for index, (_, names) in enumerate(self._core.moments()):
+        for index, (_, names) in enumerate(self._moments()):
             entry, shown = self._entries.get(self._weights.params[index]), self._shown.get(index)
             if names and (count := self._count(index, entry, names)) != (shown and shown.count):
                 counts.append((index, count))

@@ -26,9 +26,11 @@ _ELEMENTS = 160 * 128
 _Deal = Callable[[list[Tensor]], list[list[tuple[int, Tensor]]]]
 
 
-def check_layout(
+def needs_whole(
     optimizer: Optimizer, settings: dict[str, Any], ranks: int, device: torch.device
-) -> None:
+) -> bool:
+    """Whether each of its parameters must be on one rank. Refuses it if that is not enough."""
+    found = False
     name = type(optimizer).__name__
     held = [v for value in vars(optimizer).values() for v in tree_leaves(value)]
     if any(isinstance(value, Optimizer) for value in held):
@@ -62,12 +64,9 @@ def check_layout(
                 f"{name} may need all parameters on one rank{failure}, so sharding its state could "
                 "change its update; set zero_optimization.stage to 0"
             )
-        if settings["layout"] != "whole" and (watch.found or not trial.is_alike(_cut, together)):
-            why = f" (it calls {watch.found})" if watch.found else ""
-            raise ValueError(
-                f'{name} needs whole matrices{why}, but the "{settings["layout"]}" layout cuts '
-                'them; set zeroshard.layout to "whole"'
-            )
+        if settings["layout"] != "whole" and not found:
+            found = bool(watch.found) or not trial.is_alike(_cut, together)
+    return found
 
 
 def _together(tensors: list[Tensor]) -> list[list[tuple[int, Tensor]]]:

@@ -10,7 +10,7 @@ class Inner:
     code unwraps until there is none."""
 
     def __get__(self, outer: Any, kind: type) -> Any:
-        if outer is None or outer is not outer._engine.optimizer:
+        if outer is None or outer is not outer._updating.optimizer:
             raise AttributeError("optimizer")
         inner: Any = object.__new__(kind)
         inner.__dict__ = vars(outer)

@@ -216,6 +216,7 @@ class Construction:
             handle.data = placeholder(handle.name, list(like.shape), like.dtype, like.device)
 
     def _engine(self, like: Tensor) -> tuple[_core.Engine, TorchExecutor]:
-        spec = ("weight", list(like.shape), DTYPE_NAMES[like.dtype], None, True, False, False)
+        spec = {"name": "weight", "shape": list(like.shape), "frozen": True}
+        spec["dtype"] = DTYPE_NAMES[like.dtype]
         core = self._world.run(self._world.core.engine(self._config, [spec], [], (None, 0)))
-        return core, TorchExecutor(self._world, core, self.device, self._config.settings())
+        return core, TorchExecutor(self._world, core, self.device, self._config.settings(), {})

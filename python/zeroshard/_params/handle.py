@@ -34,7 +34,8 @@ class EngineHandle(Handle):
     ) -> None:
         self.owner, self.name, self.param, self.place = owner, name, param, place
         self.gather, self.fp8_gather = bucket.gather, bucket.fp8_gather
-        self.placeholder = param.data = placeholder(name, place.shape, bucket.dtype, owner.device)
+        dtype, shape = place.raw or (bucket.dtype, place.shape)
+        self.placeholder = param.data = placeholder(name, list(shape), dtype, owner.device)
         self.gathered: Tensor | None = None
         self.fp8_bytes: Tensor | None = None
         self._released: list[_Released] = []
@@ -82,7 +83,8 @@ class EngineHandle(Handle):
             if (storage := copy.storage()) is not None:
                 with PlainTensors():
                     empty = self.placeholder.new_empty(0)
-                    values = empty.set_(storage, copy.offset, self.place.shape, self.place.strides)
+                    like = torch.empty(self.placeholder.shape, device="meta")
+                    values = empty.set_(storage, copy.offset, like.shape, like.stride())
                     if copy.checksum is None or checksum(values) != copy.checksum:
                         return True
         return False

@@ -49,7 +49,8 @@ class KeptParams:
         for region in self._regions:
             for bucket in region.buckets:
                 for place, tensor in zip(bucket.params, executor.kept(bucket), strict=True):
-                    self._region_of[place.index], self._buffers[place.index] = region, tensor
+                    self._region_of[place.index] = region
+                    self._buffers[place.index] = place.typed(tensor)
         # The model's aliases of the buffers.
         self.views = {index: with_own_storage(tensor) for index, tensor in self._buffers.items()}
 
@@ -83,8 +84,9 @@ class KeptParams:
         fingerprints = []
         for region, compared, before, after in watched:
             if before is not None and not torch.equal(before(), after()):
-                for index in (place.index for bucket in region.buckets for place in bucket.params):
-                    self._world.run(self._core.adopt(index, export(self.views[index])))
+                for place in (place for bucket in region.buckets for place in bucket.params):
+                    whole = export(place.flat(self.views[place.index]))
+                    self._world.run(self._core.adopt(place.index, whole))
             number = hash(tuple(after().tolist()))
             fingerprints += [(bucket.index, number) for bucket in compared]
         self._core.set_fingerprints(fingerprints)

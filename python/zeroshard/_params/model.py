@@ -9,27 +9,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._bridge.tensors import DTYPE_NAMES, DTYPES
+from .._bridge.tensors import DTYPE_NAMES, DTYPES, STORED_NAMES
+from . import quantized
 from .construction import new_handle
-
-# A parameter's name, shape, dtype and group, and whether it is frozen, must stay whole and is FP8.
-Spec = tuple[str, list[int], str, int | None, bool, bool, bool]
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that the engine holds. Integer ones are treated like buffers."""
-    found = {n: p for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
+    """The parameters that the engine holds. The others are treated like buffers."""
+    found = {name: param for name, param in model.named_parameters() if _is_held(param)}
     for name, param in found.items():
         if isinstance(param, nn.UninitializedParameter):
             problem = "is not initialised yet; run the model once before initialize"
         elif type(param).__torch_dispatch__ is not nn.Parameter.__torch_dispatch__:
             problem = f"is a {type(param).__name__}, which can't be sharded; use a plain tensor"
+        elif quantized.is_4_bit(param) and not vars(param)["bnb_quantized"]:
+            problem = "is not quantized yet; call model.to(device) before initialize"
+        elif quantized.is_4_bit(param) and param.requires_grad:
+            problem = "is quantized, and can't train; freeze it, and train adapters"
         elif param.layout != torch.strided:
             problem = "is sparse, which can't be sharded; make it dense"
         else:
             continue
         raise ValueError(f"the parameter {name} {problem}")
     return found
+
+
+def _is_held(param: nn.Parameter) -> bool:
+    return isinstance(param, nn.UninitializedParameter) or quantized.is_held(param)
 
 
 def check_disjoint(params: dict[str, nn.Parameter]) -> None:
@@ -59,7 +65,7 @@ def check_has_values(model: nn.Module) -> None:
 def groups_of(groups: list[dict[str, Any]], params: list[nn.Parameter]) -> list[int | None]:
     """The number of each parameter's group."""
     listed = [(p, n) for n, group in enumerate(groups) for p in group["params"]]
-    group_of = {id(p): number for p, number in listed if p.is_floating_point() or p.is_complex()}
+    group_of = {id(p): number for p, number in listed if _is_held(p)}
     if strangers := len(group_of.keys() - set(map(id, params))):
         raise ValueError(
             f"the optimizer has {strangers} parameter(s) that are not in the model; "
@@ -67,7 +73,7 @@ def groups_of(groups: list[dict[str, Any]], params: list[nn.Parameter]) -> list[
         )
     if any(group_of.get(id(param), number) != number for param, number in listed):
         raise ValueError("a parameter is in two of the optimizer's groups; remove it from one")
-    return [group_of.get(id(param)) for param in params]
+    return [None if quantized.is_raw(p, "any") else group_of.get(id(p)) for p in params]
 
 
 def describe(
@@ -76,8 +82,10 @@ def describe(
     groups: list[dict[str, Any]],
     precision: str,
     fp8_layers: list[nn.Linear],
-) -> list[Spec]:
-    in_fp32, whole = set(), set()
+    uncut: set[int],
+) -> list[dict[str, Any]]:
+    """Each as a ``Param`` of Rust's. Those with the ids ``uncut`` must be on one rank."""
+    in_fp32, whole, biases = set(), set(), quantized.bias_dtypes(model)
     for module in model.modules():
         # Statistics stay fp32, and PyTorch needs the scale and shift to match them.
         if isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats:
@@ -90,14 +98,26 @@ def describe(
     specs, in_fp8 = [], {id(layer.weight) for layer in fp8_layers}
     numbers = groups_of(groups, list(params.values()))
     for (name, param), group in zip(params.items(), numbers, strict=True):
+        if quantized.is_raw(param, precision):
+            stored = STORED_NAMES.get(param.dtype)
+            raw = {
+                "dtype": stored or "U8",
+                "shape": list(param.shape) if stored else [param.nbytes],
+            }
+            form = {"shape": [param.nbytes], "dtype": "bytes", "frozen": True, "raw": raw}
+            specs.append({"name": name, "persistent": id(param) in whole} | form)
+            continue
         dtype = param.dtype
         if precision != "fp32" and not param.is_complex():
             dtype = torch.float32 if id(param) in in_fp32 else DTYPES[precision]
-        if dtype not in DTYPE_NAMES:
+        if (dtype := biases.get(id(param), dtype)) not in DTYPE_NAMES:
             raise ValueError(f"the parameter {name} is {dtype}; only fp32, bf16 and fp16 can train")
+        form = {"shape": list(param.shape), "dtype": DTYPE_NAMES[dtype], "group": group}
+        flags = {"persistent": whole, "fp8": in_fp8, "whole": uncut}
         frozen = group is None or not param.requires_grad
-        flags = (frozen, id(param) in whole, id(param) in in_fp8)
-        specs.append((name, list(param.shape), DTYPE_NAMES[dtype], group, *flags))
+        specs.append(
+            {"name": name, "frozen": frozen} | form | {k: id(param) in v for k, v in flags.items()}
+        )
     return specs
 
 
@@ -127,7 +147,7 @@ def headroom(params: Iterable[nn.Parameter], device: torch.device) -> tuple[int 
 
 def buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The model's tensors that the engine does not hold."""
-    integers = {n: p for n, p in model.named_parameters() if not p.is_floating_point()}
+    integers = {n: p for n, p in model.named_parameters() if not _is_held(p)}
     return dict(model.named_buffers()) | {name: p.data for name, p in integers.items()}
 
 
@@ -137,5 +157,5 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             module._buffers[name] = moved[id(buffer)]
     for param in model.parameters():
-        if not param.is_floating_point():
+        if not _is_held(param):
             param.data = param.data.to(device)

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .._bridge.libraries import standing_in
-from .._bridge.tensors import forbid
+from .._bridge.tensors import DTYPE_NAMES, forbid
 from .._cpu.embedding import embedding
+from .casts import cast_ahead
 
 no_override = torch._C.DisableTorchFunctionSubclass
 
@@ -87,7 +88,11 @@ def _without_base(grads: tuple[Tensor | None], _: object) -> tuple[Tensor] | Non
 
 def placeholder(name: str, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """What a parameter holds between uses. A read that bypasses ``__torch_function__`` raises."""
-    nan = torch.full((), torch.nan, dtype=dtype, device=device)
+    nan = (
+        torch.full((), torch.nan, dtype=dtype, device=device)
+        if dtype in DTYPE_NAMES
+        else torch.empty((), dtype=dtype, device=device)
+    )
     expanded = nan.expand(shape)
     forbid(
         nan.untyped_storage(),
@@ -264,7 +269,7 @@ def _call_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     for owner, handles in by_owner.items():
         owner.use(handles)
         for handle in handles:
-            aliases[handle] = handle.alias()
+            aliases[handle] = cast_ahead(func, handle.parameter(), handle.alias())
             if is_watched:
                 handle.watch()
 

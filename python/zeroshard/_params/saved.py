@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .casts import original_of
 from .handle import EngineHandle
 from .parameter import ShardedParameter
 
@@ -22,6 +23,8 @@ class _Saved(NamedTuple):
     geometry: _Geometry | None = None
     # For a view of a lent weight: its loan, its dtype, and whether it is of the FP8 bytes.
     lent: "tuple[Lent, torch.dtype, bool] | None" = None
+    # For a view of a cast copy of the weight: its dtype.
+    cast: torch.dtype | None = None
 
 
 class Lent:
@@ -107,6 +110,16 @@ def _pack(tensor: Tensor) -> _Saved:
         if tensor.dtype == versioned.dtype:
             geometry = (tensor.size(), tensor.stride(), int(tensor.storage_offset()))
             return _Saved(versioned, versioned._version, handle, geometry)
+    elif type(tensor) is Tensor and tensor.is_floating_point():
+        weight = original_of(tensor if weight is None else weight)
+        if issubclass(type(weight), ShardedParameter) and type(weight._zeroshard) is EngineHandle:
+            handle, geometry = (
+                weight._zeroshard,
+                (tensor.size(), tensor.stride(), int(tensor.storage_offset())),
+            )
+            return _Saved(
+                handle.versioned, handle.versioned._version, handle, geometry, None, tensor.dtype
+            )
     for lent in _loans:
         if (saved := lent.pack(tensor)) is not None:
             return saved
@@ -120,7 +133,7 @@ vars(_pack).update(_checkpoint_internal=True, _user_hooks=None)
 
 @torch.compiler.disable
 def _unpack(saved: _Saved) -> Tensor:
-    tensor, version, handle, geometry, lent = saved
+    tensor, version, handle, geometry, lent, cast = saved
     # Autograd makes this check only for tensors that it saved without hooks.
     if tensor._version != version:
         what = (
@@ -136,7 +149,8 @@ def _unpack(saved: _Saved) -> Tensor:
         return _unpack_lent(handle, geometry, *lent)
     handle.owner.use([handle])
     assert handle.gathered is not None
-    return handle.gathered.detach() if geometry is None else handle.gathered.as_strided(*geometry)
+    whole = handle.gathered if cast is None else handle.gathered.to(cast, copy=True)
+    return whole.detach() if geometry is None else whole.as_strided(*geometry)
 
 
 def _unpack_lent(

@@ -73,7 +73,7 @@ class ShardedParams:
                 handle.fp8_bytes = None if tensors is None else tensors[nth]
             elif tensors is not None:
                 self.exposed[place.index] = handle
-                handle.expose(tensors[nth])
+                handle.expose(place.typed(tensors[nth]) if place.raw else tensors[nth])
             elif self.exposed.pop(place.index, None):
                 handle.expose(None)
 
@@ -108,7 +108,11 @@ class ShardedParams:
     def adopt(self, written: list[EngineHandle]) -> None:
         for handle in written:
             handle.note_taken()
-        copies = {h.place.index: export(h.gathered) for h in written if h.gathered is not None}
+        copies = {
+            h.place.index: export(h.place.flat(h.gathered))
+            for h in written
+            if h.gathered is not None
+        }
         try:
             changed = bool(copies) and self._world.run(self._core.adopt_together([*copies.items()]))
         except RuntimeError:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import _core
-from .._bridge.tensors import DTYPE_NAMES
+from . import quantized
 from .weights import Weights
 
 
@@ -26,18 +26,21 @@ def gather(
     skipped: Container[str] = (),
     dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> OrderedDict[str, Any]:
-    """Every rank must call it. Weights are fp32, unless ``dtypes`` has their key."""
+    """Every rank must call it. Weights are fp32, unless ``dtypes`` has their key or they are as the
+    model had them."""
     weights.sync_for("state_dict")
     own = {key: entry for key, entry in entries(model, weights).items() if key not in skipped}
-    wanted = {e: (dtypes or {}).get(k, torch.float32) for k, e in own.items() if isinstance(e, int)}
-    # They travel in the dtype that is asked for, if that is one of ours for all.
-    common = set(wanted.values())
-    dtype = common.pop() if len(common) == 1 and common <= DTYPE_NAMES.keys() else torch.float32
-    masters = weights.read("state_dict", list(wanted), dtype, keep)
+    untouched, dtypes = weights.untouched(), dtypes or {}
+    wanted = {
+        entry: dtypes.get(key) or untouched.get(entry, torch.float32)
+        for key, entry in own.items()
+        if isinstance(entry, int)
+    }
+    masters = weights.read("state_dict", wanted, keep)
     state: OrderedDict[str, Any] = OrderedDict()
     for key, entry in own.items() if keep else ():
         if isinstance(entry, int):
-            state[key] = masters[entry] = masters[entry].to(wanted[entry])
+            state[key] = masters[entry]
         else:
             [value] = entry
             state[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else value
@@ -54,12 +57,25 @@ def load(
     values = {entry: state[key] for key, entry in given.items() if isinstance(entry, int)}
     weights.load("load_state_dict", values, problem)
     if rest := {key: state[key] for key, entry in given.items() if not isinstance(entry, int)}:
-        model.load_state_dict(rest, strict=False)
+        load_rest(model, rest)
     return _IncompatibleKeys(missing, unexpected)
+
+
+def load_rest(model: nn.Module, state: dict[str, Any]) -> None:
+    """Loads what the engine doesn't hold."""
+    model.load_state_dict(state, strict=False)
+    quantized.load_scales(model, state)
 
 
 def _outline(state: Mapping[str, Any]) -> list[tuple[str, list[int] | None]]:
     return [
-        (str(key), list(value.shape) if torch.is_tensor(value) and not value.is_meta else None)
+        (
+            str(key),
+            []
+            if quantized.SETTINGS in str(key)
+            else list(value.shape)
+            if torch.is_tensor(value) and not value.is_meta
+            else None,
+        )
         for key, value in state.items()
     ]

@@ -11,29 +11,20 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._bridge.log import logger
-from .._bridge.tensors import empty_bytes, memory
+from .._bridge.tensors import DTYPE_NAMES, STORED_DTYPES, empty_bytes, memory
 from . import conversions
 from .conversions import Source
+from .quantized import is_4_bit, is_held
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-_UNKNOWN = torch.uint64  # stands for every other dtype
+_UNKNOWN = torch.complex128  # stands for every other dtype
 
 
 class Stored:
     """Making one checks every name, shape and dtype, and leaves the model as it is."""
 
     def __init__(self, model: nn.Module, path: str | os.PathLike[str], warn: bool) -> None:
+        if any(map(is_4_bit, model.parameters())):
+            raise ValueError("weights= can't fill a 4-bit model; load it with from_pretrained")
         self._path, named = os.fspath(path), _named_tensors(model)
         sources = {name: _source(entry) for name, entry in _core.stored_tensors(self._path).items()}
         outer, pretrained = conversions.pretrained_part(model)
@@ -70,7 +61,10 @@ class Stored:
                 f"{list(tensor.shape)}; build the model that these weights belong to"
             )
         dtype = source.like.dtype
-        if dtype == _UNKNOWN or (tensor.is_floating_point() and not dtype.is_floating_point):
+        is_wide = dtype.is_floating_point and dtype.itemsize > 1
+        if dtype == _UNKNOWN or (
+            tensor.is_floating_point() and not is_wide and dtype != tensor.dtype
+        ):
             raise ValueError(f"{self._path} has {name} quantized; use weights that aren't")
         return source.read
 
@@ -134,8 +128,9 @@ class Stored:
         if (reader := self._readers.get(id(param))) is None:
             return
         # At least fp32, so that masters start from all the bits that are stored.
-        dtype = torch.float32 if param.is_floating_point() else param.dtype
+        dtype = torch.float32 if param.dtype in DTYPE_NAMES else param.dtype
         value = reader() if read else torch.empty(param.shape, dtype=dtype, device="cpu")
+        dtype = param.dtype if value.dtype == param.dtype else dtype
         if not param.is_meta:
             param.data = value.to(dtype)
             return
@@ -146,7 +141,7 @@ class Stored:
         torch.utils.swap_tensors(param, real)
 
     def fill_buffers(self, model: nn.Module) -> None:
-        """Also fills integer parameters, which the engine treats as buffers."""
+        """Also fills the parameters that the engine treats as buffers."""
         values = dict(self._computed)
         for buffer in model.buffers():
             if (reader := self._readers.get(id(buffer))) is not None:
@@ -155,7 +150,7 @@ class Stored:
         for module, name, old in places:
             module._buffers[name] = values.get(id(old), old)
         for param in model.parameters():
-            if not param.is_floating_point():
+            if not is_held(param):
                 self.fill(param, True)
 
 
@@ -204,14 +199,16 @@ def _initialised(model: nn.Module, path: str, leaf: str, start: int) -> Tensor:
 
 
 def _source(entry: dict[str, Any]) -> Source:
-    like = torch.empty(entry["shape"], dtype=_DTYPES.get(entry["dtype"], _UNKNOWN), device="meta")
+    like = torch.empty(
+        entry["shape"], dtype=STORED_DTYPES.get(entry["dtype"], _UNKNOWN), device="meta"
+    )
     return Source(like, partial(_read, entry))
 
 
 def _read(entry: dict[str, Any]) -> Tensor:
     """A read, because the pages of a mapped file would count as this rank's memory."""
     start, size = entry["bytes"]["start"], entry["bytes"]["end"] - entry["bytes"]["start"]
-    dtype = _DTYPES[entry["dtype"]]
+    dtype = STORED_DTYPES[entry["dtype"]]
     if size == 0:
         return torch.empty(entry["shape"], dtype=dtype, device="cpu")
     raw = empty_bytes(size)

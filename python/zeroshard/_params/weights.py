@@ -13,7 +13,7 @@ from .._bridge.fetch import Fetch
 from .._bridge.tensors import DTYPE_NAMES, checksum, export, freed, view
 from .._executors.base import Executor
 from .._ranks.world import World
-from . import marks
+from . import marks, quantized
 from .construction import Construction, new_handle
 from .kept import KeptParams
 from .model import buffers, move_buffers
@@ -40,6 +40,13 @@ class Weights:
         self._layout, self._device = executor.layout, device
         self.names, self.params = list(named), list(named.values())
         self.index_of = {id(param): index for index, param in enumerate(self.params)}
+        # The frozen ones that the engine doesn't cast, with their dtypes.
+        self._as_given = {
+            place.index: param.dtype
+            for place, param in zip(self._layout.params, self.params, strict=True)
+            if (bucket := self._layout.buckets[place.bucket]).frozen
+            and (place.raw or bucket.dtype == param.dtype)
+        }
         self.sharded = ShardedParams(world, core, executor, device)
         self._kept = KeptParams(world, core, executor, self.names, self.params)
 
@@ -63,7 +70,10 @@ class Weights:
                 stored.fill(param, read=self._world.rank == 0)
             value = param.data.to(self._device).contiguous()
             # Ranks agree on the dtype that they compute in, not on the one that they loaded.
-            value = value.float() if self._world.size > 1 else value
+            if (bucket := self._layout.buckets[place.bucket]).frozen:
+                value = value if place.raw else value.to(bucket.dtype)
+            elif self._world.size > 1:
+                value = value.float()
             self._world.broadcast(value, 0)
             self._executor.write(place.index, value)
             del value
@@ -78,6 +88,7 @@ class Weights:
 
         if stored is not None:
             stored.fill_buffers(model)
+        quantized.take_over(model, self._world, self._device)
         move_buffers(model, self._device)
         for buffer in buffers(model).values():
             self._world.broadcast(buffer, 0)
@@ -110,14 +121,28 @@ class Weights:
         self.sync_writes()
         self._world.run(self._core.check_replicas(call))
 
+    def untouched(self) -> dict[int, torch.dtype]:
+        """The parameters that have had no cast and no update, with their dtypes."""
+        counts = self._core.moments()
+        return {index: dtype for index, dtype in self._as_given.items() if not counts[index][0]}
+
     def read(
-        self, call: str, indices: list[int], dtype: torch.dtype, keep: bool = True
+        self, call: str, wanted: Mapping[int, torch.dtype], keep: bool = True
     ) -> dict[int, Tensor]:
-        """Whole masters on the CPU, for a rank that is to ``keep`` them. All must call it."""
-        wholes = self._world.run(self._core.read_masters(call, indices, DTYPE_NAMES[dtype], keep))
-        return {
-            i: view(whole, dtype).view(self._layout.params[i].shape) for i, whole in wholes.items()
-        }
+        """Whole masters on the CPU, for a rank that is to ``keep`` them. All must call it.
+
+        One of bytes comes in its own dtype. Another travels in the ``wanted`` one, if it can.
+        """
+        places, wholes = self._layout.params, {}
+        sent = {i: d if d in DTYPE_NAMES else torch.float32 for i, d in wanted.items()}
+        sent |= {index: torch.bfloat16 for index in wanted if places[index].raw}  # exact for a byte
+        for dtype in dict.fromkeys(sent.values()):
+            own = [index for index in wanted if sent[index] == dtype]
+            read = self._world.run(self._core.read_masters(call, own, DTYPE_NAMES[dtype], keep))
+            for index, whole in read.items():
+                typed = places[index].typed(view(whole, dtype))
+                wholes[index] = typed if places[index].raw else typed.to(wanted[index])
+        return wholes
 
     def load(self, call: str, values: Mapping[int, Tensor], problem: str | None) -> None:
         """Overwrites weights on every rank, unless one of them has a ``problem``."""
@@ -182,12 +207,10 @@ class Weights:
         self.sync_for("destroy")
         self.sharded.release_all()
         for bucket in self._layout.buckets:
-            indices = [place.index for place in bucket.params]
-            for index, value in self.read("destroy", indices, torch.float32).items():
-                param = self.params[index]
-                value = value.to(
-                    self._device, dtypes.get(self.names[index], param.dtype), copy=True
-                )
+            own = {p.index: self.params[p.index].dtype for p in bucket.params}
+            wanted = {index: dtypes.get(self.names[index], dtype) for index, dtype in own.items()}
+            for index, value in self.read("destroy", wanted).items():
+                param, value = self.params[index], value.to(self._device, copy=True)
                 if (handle := self.sharded.handles.pop(index, None)) is not None:
                     handle.restore()
                 param.data = value

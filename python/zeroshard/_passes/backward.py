@@ -90,6 +90,8 @@ class Backward:
 
         handles = []
         for index, param in enumerate(self._weights.params):
+            if self._executor.layout.params[index].raw:
+                continue
             was_trained = param.requires_grad
             param.requires_grad_(True)
             ours = param.register_post_accumulate_grad_hook(partial(arrive, index))

@@ -40,10 +40,17 @@ def _ignore(*_: object) -> None:
 
 class Forward:
     def __init__(
-        self, world: World, core: _core.Engine, weights: Weights, backward: Backward
+        self,
+        world: World,
+        core: _core.Engine,
+        weights: Weights,
+        backward: Backward,
+        autocast: torch.dtype | None,
     ) -> None:
+        self._autocast = autocast
         self._world, self._core, self._backward = world, core, backward
         self._sharded = weights.sharded
+        self.on_begin: Callable[[], Callable[[], None] | None] = lambda: None
         self._entered: list[object] = []
         self._contexts = ExitStack()
         self._borders: Borders | None = None
@@ -102,6 +109,8 @@ class Forward:
             self._backward.notice()
             return
         if not self._entered:
+            if (begin := self.on_begin()) is not None:
+                begin()
             if self._borders is not None:
                 self._borders.around_compiled()
             self._sharded.before_release()
@@ -109,6 +118,10 @@ class Forward:
             self._contexts.enter_context(self._world.timed("forward"))
             if self._sharded.handles:
                 self._contexts.enter_context(saving_by_reference())
+            if self._autocast is not None:
+                self._contexts.enter_context(
+                    torch.autocast(self._sharded.device.type, self._autocast)
+                )
             if self._backward.context is not None:
                 self._contexts.enter_context(self._backward.context())
         self._entered.append(caller)

@@ -95,7 +95,7 @@ class World:
             self.core = _core.World.over_shm(
                 key, self.rank, link.presence.processes(), link.seconds
             )
-        self._rescuers: list[weakref.WeakMethod[Callable[[], str | None]]] = []
+        self._rescuers: list[weakref.WeakMethod[Callable[[bool], str | None]]] = []
         self._is_rescuing = False
         # For each engine: what ends a pass that an exception has cut short.
         self.pass_enders = weakref.WeakKeyDictionary[
@@ -104,22 +104,22 @@ class World:
         if self.size > 1:
             endings.watch(self)
 
-    def on_failure(self, rescuer: Callable[[], str | None]) -> None:
+    def on_failure(self, rescuer: Callable[[bool], str | None]) -> None:
         """The method ``rescuer`` saves what it can, and says what came of that."""
         self._rescuers.append(weakref.WeakMethod(rescuer))
         endings.watch(self)
-        endings.watch_sigterm()
+        endings.rescue_at_the_end()
 
-    def rescuers(self) -> list[Callable[[], str | None]]:
+    def rescuers(self) -> list[Callable[[bool], str | None]]:
         return [rescuer for weak in self._rescuers if (rescuer := weak()) is not None]
 
-    def rescue(self) -> list[str]:
+    def rescue(self, if_cut_short: bool = False) -> list[str]:
         if self._is_rescuing or self.is_busy():
             return []
         with endings.in_one_piece():
             self._is_rescuing = True
             try:
-                return [outcome for rescuer in self.rescuers() if (outcome := rescuer())]
+                return [said for rescuer in self.rescuers() if (said := rescuer(if_cut_short))]
             finally:
                 self._is_rescuing = False
 
@@ -150,8 +150,8 @@ class World:
             self._note_rescue(error)
             raise
         finally:
-            if endings.is_terminating:
-                endings.terminate_if_free()
+            if endings.pending is not None:
+                endings.run_pending()
 
     def _note_rescue(self, error: Exception) -> None:
         if self.core.has_failed():

@@ -35,7 +35,7 @@ def start(
     init_distributed()
     group = dist.group.WORLD
     assert group is not None
-    parts = assemble(model, optimizer, config, group, None, device)
+    parts = assemble(model, [] if optimizer is None else [optimizer], config, group, None, device)
     parts.backward.plain_is_divided = True
     engine = TrainerEngine(model, optimizer, None, None, group, parts)
     engine._dtypes, engine._steps_scheduler = dtypes, False
@@ -44,6 +44,11 @@ def start(
     vars(model)["_is_accelerate_prepared"] = True
     if group.rank() == 0:
         settings = config.settings()
+        if "rescue" in settings:
+            logger.warning(
+                "a rescue has no trainer_state.json, so train can't resume from it; "
+                "`zeroshard export` and engine.load_checkpoint can read it"
+            )
         name = None if settings["optimizer"] or optimizer is None else type(optimizer).__name__
         logger.info(parts.core.summary(name, None if settings["scheduler"] else "the Trainer's"))
     return engine

@@ -60,7 +60,7 @@ class Trainer(Saving):
                 "weight_decay": 0,
             },
         ]
-        self.optimizer: Any = _optimizer.from_config(choice, groups)
+        self.optimizer: Any = _optimizer.from_config(self._settings, groups, model)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -33,7 +33,7 @@ class FusedAdam(BuiltIn):
 class DeepSpeedCPUAdam(FusedAdam):
     """The same optimizer. The config's ``offload_optimizer`` decides where it runs.
 
-    Its state is always fp32.
+    The config's ``optimizer_state`` says how its moments are kept.
     """
 
     def __init__(

@@ -6,6 +6,7 @@ mod divergence;
 mod fp8;
 mod harness;
 mod models;
+mod muon;
 mod offload;
 mod ownership;
 mod parity;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use zeroshard::Config;
 use zeroshard::config::{Choice, Offload, TransportKind};
 use zeroshard::frontend::comm::MAX_RANKS;
-use zeroshard::frontend::{Hyper, Param, Rule, Updater};
+use zeroshard::frontend::{Hyper, Param, Rule, Updater, muon};
 use zeroshard::plan::{Plan, Runner, show_bytes};
 
 use crate::say;
@@ -85,8 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
         dtype: given.precision,
         group: Some(0),
         frozen: false,
-        persistent: false,
-        fp8: false,
+        ..Param::default()
     };
     let params: Vec<Param> = shapes.into_iter().map(param).collect();
     let hyper = match &given.optimizer {
@@ -120,7 +119,16 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let (optimizer, updater) = (hyper.rule.name(), Updater::Kernel(hyper));
-    let updaters = vec![Some(&updater); params.len()];
+    let side = given.side_optimizer.map(Updater::Kernel);
+    let is_aside =
+        |param: &Param| args.model.is_some() && !muon::is_for_muon(&param.name, param.shape.len());
+    let of = |param| side.as_ref().filter(|_| is_aside(param)).or(Some(&updater));
+    let updaters = Vec::from_iter(params.iter().map(of));
+    if side.is_some() && args.model.is_none() {
+        notes.push(
+            "--params counts each unit as one matrix of Muon's, and nothing for Adam.".into(),
+        );
+    }
     let plan_of = |config: &Config| -> Result<Plan> {
         Ok(Plan::new(&params, &updaters, config.settings(), (ranks, accumulation), runner)?)
     };

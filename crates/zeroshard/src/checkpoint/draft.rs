@@ -62,7 +62,6 @@ impl Draft {
         if self.tag() == Path::new(LATEST) && self.path.is_file() {
             disk::remove_file(&self.path)?;
         }
-        disk::create_folder(&self.path)?;
         // Replacing the latest checkpoint must not send the next load back to an older one.
         let latest = self.claim.latest
             || self.path.join(MANIFEST).exists()
@@ -83,6 +82,11 @@ impl Draft {
 
     pub(super) fn names(&self) -> Result<Vec<String>> {
         disk::names(&self.path).map_err(|error| disk::unreadable(&self.path, error))
+    }
+
+    /// Whether the save has begun, and can still commit.
+    pub fn is_open(&self) -> bool {
+        self.path.join(pending_name(MANIFEST, self.claim.sequence)).exists()
     }
 
     fn overtaken(&self) -> Error {
@@ -136,6 +140,7 @@ impl Draft {
         let tidied = folder::sweep(&self.path, |other| other < sequence).and_then(|()| {
             self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep, sequence))
         });
+        numbering::note_end(&self.folder);
         if let Err(error) = tidied {
             tracing::warn!("{} is saved, but older files remain: {error}", self.path.display());
         }

@@ -1,7 +1,7 @@
 //! Writes a model as one plain safetensors file, in the layout that transformers opens.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -12,6 +12,7 @@ use super::extras::float_type;
 use super::shard::header;
 use super::{Checkpoint, Entry, Extras, Key, Kind, Meter, Progress, Tensor, cast, tensor_type};
 use crate::error::{Error, Result};
+use crate::layout::Raw;
 
 const WEIGHTS: &str = "model.safetensors";
 
@@ -32,12 +33,13 @@ pub fn export(
     let Checkpoint { manifest, files } = checkpoint;
     let extras =
         Extras { keys: manifest.keys.clone(), buffers, files: carried, ..Extras::default() };
-    let params = manifest.params.iter().map(|p| (&*p.name, p.dtype.map(|_| &*p.shape)));
+    let params =
+        manifest.params.iter().map(|p| (&*p.name, p.dtype.map(|_| (&*p.shape, p.raw.as_ref()))));
     let (mut file, sources) = ModelFile::create(folder, dtype, params, &extras, progress)?;
     let mut scratch = Vec::new();
     for source in sources {
         match source {
-            Source::Buffer(buffer) => file.write_buffer(buffer)?,
+            Source::Buffer(buffer, is_cast) => file.write_buffer(buffer, is_cast)?,
             Source::Param(param) => {
                 let param = &manifest.params[param];
                 for start in (0..param.numel()).step_by(CHUNK) {
@@ -54,7 +56,8 @@ pub fn export(
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
     Param(usize),
-    Buffer(&'a Tensor<'a>),
+    /// With whether an export casts it.
+    Buffer(&'a Tensor<'a>, bool),
 }
 
 impl Extras<'_> {
@@ -66,7 +69,8 @@ impl Extras<'_> {
             )));
         }
         let params = params.iter().enumerate().map(|(index, name)| (*name, Source::Param(index)));
-        let buffers = self.buffers.iter().map(|(name, buffer)| (&**name, Source::Buffer(buffer)));
+        let buffers =
+            self.buffers.iter().map(|(name, buffer)| (&**name, Source::Buffer(buffer, false)));
         let all = params.chain(buffers);
         if self.keys.is_empty() {
             let key = |name: &str| Key { name: name.into(), target: name.into() };
@@ -90,35 +94,54 @@ pub(crate) struct ModelFile {
     file: NewFile,
     folder: PathBuf,
     dtype: Dtype,
+    /// The parameters of bytes.
+    raw: HashSet<String>,
     meter: Meter,
     scratch: Vec<f32>,
 }
 
 impl ModelFile {
-    /// Starts the file, and returns what to write to it, in order. `params` are names and shapes;
-    /// one with no shape is left out.
+    /// Starts the file, and returns what to write to it, in order. `params` are names, and shapes
+    /// with what a parameter of bytes is; one with no shape is left out.
     ///
     /// A tied weight is written under each name. transformers ties them again, and a plain module's
     /// strict load needs them all.
     pub fn create<'a, 'p>(
         folder: &Path,
         dtype: Dtype,
-        params: impl Iterator<Item = (&'p str, Option<&'p [usize]>)>,
+        params: impl Iterator<Item = (&'p str, Option<(&'p [usize], Option<&'p Raw>)>)>,
         extras: &'a Extras<'_>,
         progress: &Progress,
     ) -> Result<(Self, Vec<Source<'a>>)> {
         let (names, shapes): (Vec<_>, Vec<_>) = params.unzip();
         let (floats, mut entries) = (tensor_type(dtype), Vec::new());
+        let raw = names
+            .iter()
+            .zip(&shapes)
+            .filter(|(_, shape)| shape.is_some_and(|(_, raw)| raw.is_some()));
+        let raw = HashSet::<String>::from_iter(raw.map(|(name, _)| name.to_string()));
         for (Key { name, .. }, source) in extras.state_dict(&names)? {
-            let entry = match source {
-                Source::Param(param) => {
-                    let Some(shape) = shapes[param] else { continue };
-                    Entry { name, dtype: floats, shape: shape.to_vec() }
-                }
-                Source::Buffer(Tensor { dtype, shape, bytes }) => {
-                    let entry = Entry { name, dtype: *dtype, shape: shape.clone() };
-                    entry.check(bytes)?;
-                    Entry { dtype: float_type(*dtype).map_or(*dtype, |_| floats), ..entry }
+            let (entry, source) = match source {
+                Source::Param(param) => match shapes[param] {
+                    None => continue,
+                    Some((_, Some(Raw { dtype, shape }))) => {
+                        (Entry { name, dtype: *dtype, shape: shape.clone() }, source)
+                    }
+                    Some((shape, None)) => {
+                        (Entry { name, dtype: floats, shape: shape.to_vec() }, source)
+                    }
+                },
+                Source::Buffer(buffer, _) => {
+                    // A quantized weight's scales go by its name, and must keep their bits.
+                    let is_scale =
+                        name.rsplit_once('.').is_some_and(|(owner, _)| raw.contains(owner));
+                    let entry = Entry { name, dtype: buffer.dtype, shape: buffer.shape.clone() };
+                    entry.check(&buffer.bytes)?;
+                    let is_cast = float_type(buffer.dtype).is_some() && !is_scale;
+                    (
+                        Entry { dtype: if is_cast { floats } else { buffer.dtype }, ..entry },
+                        Source::Buffer(buffer, is_cast),
+                    )
                 }
             };
             entries.push((entry, source));
@@ -132,25 +155,29 @@ impl ModelFile {
         file.write(&header)?;
         let total = entries.iter().map(Entry::bytes).sum();
         let meter = progress.start(format!("writing {}", folder.display()), 0, total);
-        Ok((Self { file, folder: folder.to_owned(), dtype, meter, scratch: Vec::new() }, sources))
+        Ok((
+            Self { file, folder: folder.to_owned(), dtype, raw, meter, scratch: Vec::new() },
+            sources,
+        ))
     }
 
     /// Appends the next elements of the parameter `name`.
     pub fn write(&mut self, name: &str, values: Floats<'_>) -> Result<()> {
+        let dtype = if self.raw.contains(name) { Dtype::Byte } else { self.dtype };
         for start in (0..values.numel()).step_by(CHUNK) {
             let chunk = values.slice(start..values.numel().min(start + CHUNK));
-            if self.dtype == Dtype::F16 {
+            if dtype == Dtype::F16 {
                 check_fp16(name, cast(chunk, Dtype::F32, &mut self.scratch))?;
             }
-            let bytes = cast(chunk, self.dtype, &mut self.scratch).bytes();
+            let bytes = cast(chunk, dtype, &mut self.scratch).bytes();
             self.file.write(bytes)?;
             self.meter.add(bytes.len());
         }
         Ok(())
     }
 
-    pub fn write_buffer(&mut self, buffer: &Tensor<'_>) -> Result<()> {
-        let converted = buffer.to_floats(self.dtype);
+    pub fn write_buffer(&mut self, buffer: &Tensor<'_>, is_cast: bool) -> Result<()> {
+        let converted = buffer.to_floats(self.dtype).filter(|_| is_cast);
         let bytes = &converted.as_ref().unwrap_or(buffer).bytes;
         self.meter.add(bytes.len());
         self.file.write(bytes)
@@ -186,6 +213,7 @@ fn with_dtype(config: &[u8], dtype: Dtype) -> Option<Vec<u8>> {
         Dtype::F32 => "float32",
         Dtype::Bf16 => "bfloat16",
         Dtype::F16 => "float16",
+        Dtype::Byte => return None,
     };
     config.insert("dtype".into(), name.into());
     config.entry("torch_dtype").and_modify(|old| *old = name.into());

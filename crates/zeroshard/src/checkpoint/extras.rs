@@ -65,7 +65,7 @@ pub struct Extras<'a> {
     pub per_rank: Tensors<'a>,
     /// Plain values.
     pub values: BTreeMap<String, Value>,
-    /// The name of the optimizer, if it has no kernels.
+    /// The name of the optimizer, if it has no kernels. An updater that is one of several has its own.
     pub optimizer: Option<String>,
     /// That optimizer's state, by index of the parameter, for those that this rank owns a part of.
     pub states: BTreeMap<usize, ParamState<'a>>,
@@ -78,7 +78,7 @@ pub struct Extras<'a> {
 pub struct Expected {
     /// The dtype and shape of each buffer. One saved in another of fp32, bf16 and fp16 is cast.
     pub buffers: BTreeMap<String, (TensorType, Vec<usize>)>,
-    /// The name of the optimizer, if it has no kernels.
+    /// The name of the optimizer, if it has no kernels. An updater that is one of several has its own.
     pub optimizer: Option<String>,
 }
 
@@ -121,6 +121,7 @@ pub(crate) fn tensor_type(dtype: Dtype) -> TensorType {
         Dtype::F32 => TensorType::F32,
         Dtype::Bf16 => TensorType::BF16,
         Dtype::F16 => TensorType::F16,
+        Dtype::Byte => TensorType::U8,
     }
 }
 

@@ -7,17 +7,18 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Dtype, Precision};
 
 use super::disk::{self, damaged};
 use super::extras::Key;
 use crate::error::{Error, Result};
+use crate::layout::Raw;
 use crate::numerics::Scaler;
 
 pub const MANIFEST: &str = "zeroshard-checkpoint.json";
 
-/// The newest format. It adds the window to version 1, which is written where there is none.
-pub const VERSION: u64 = 2;
+/// The newest format. A save writes the lowest version that has all that it needs.
+pub const VERSION: u64 = 3;
 
 const MOST_BYTES: u64 = 1 << 30;
 
@@ -99,6 +100,9 @@ pub struct SavedParam {
     pub shape: Vec<usize>,
     /// The format that its weights are stored in, or `None` if it was left out as frozen.
     pub dtype: Option<Dtype>,
+    /// What it really is, if its elements are bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub raw: Option<Raw>,
     /// Who wrote which elements, in order.
     pub(crate) cuts: Vec<Cut>,
     /// The updates that it has had.
@@ -118,8 +122,11 @@ pub struct SavedOptimizer {
     pub name: String,
     /// Whether our kernels ran it.
     pub built_in: bool,
-    /// The fp32 tensors that are cut like the weight.
+    /// The tensors that are cut like the weight.
     pub moments: Vec<String>,
+    /// How they are stored.
+    #[serde(default, skip_serializing_if = "Precision::is_full")]
+    pub precision: Precision,
     /// The whole tensors, each with the rank whose file has it.
     pub tensors: BTreeMap<String, usize>,
     /// The plain values.
@@ -163,6 +170,8 @@ impl SavedParam {
             && covered == Some(self.dtype.map_or(0, |_| self.numel()))
             && self.cuts.is_sorted_by(|a, b| a.0 < b.0)
             && self.updates <= MOST_COUNT
+            && self.raw.iter().all(|raw| raw.bytes() == self.numel())
+            && self.dtype.is_none_or(|dtype| (dtype == Dtype::Byte) == self.raw.is_some())
             && holders.all(|&rank| rank < files.len())
     }
 }
@@ -222,6 +231,16 @@ impl Manifest {
         let manifest: Self =
             serde_json::from_slice(bytes).map_err(|error| malformed(error.to_string()))?;
         manifest.flaw().map_or(Ok(manifest), |flaw| Err(malformed(flaw)))
+    }
+
+    /// The lowest format version that can hold it.
+    pub(crate) fn needed_version(&self) -> u64 {
+        let is_narrow =
+            |param: &SavedParam| param.optimizer.iter().any(|state| !state.precision.is_full());
+        match self.params.iter().any(|param| param.raw.is_some() || is_narrow(param)) {
+            true => 3,
+            false => 1 + u64::from(self.window.is_some()),
+        }
     }
 
     pub(super) fn has_possible_counts(&self) -> bool {

@@ -3,7 +3,7 @@
 //! A checkpoint is a folder with one safetensors file for each rank that saved it, and a manifest
 //! whose arrival commits it. Nothing here communicates; the engine's save and load do that.
 //!
-//! May import: `monitor`, `numerics`.
+//! May import: `layout`, `monitor`, `numerics`.
 
 mod background;
 mod disk;
@@ -33,7 +33,7 @@ pub use self::extras::{Expected, Extras, Key, Loaded, ParamState, Tensor, Tensor
 pub(crate) use self::extras::{cast, tensor_type};
 pub use self::folder::{Found, find, list};
 pub use self::imported::{Imported, Run};
-pub(crate) use self::manifest::{Cut, VERSION};
+pub(crate) use self::manifest::Cut;
 pub use self::manifest::{Manifest, SavedOptimizer, SavedParam, SavedWindow};
 pub use self::options::{LoadOptions, SaveOptions};
 pub use self::reader::Checkpoint;

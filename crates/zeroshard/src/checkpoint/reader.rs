@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, hash_map};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use zeroshard_kernels::{Dtype, Floats};
+use zeroshard_kernels::{Cpu, Dtype, Floats, Format};
 
 use super::disk::{self, damaged};
 use super::extras::bytes_in;
@@ -13,7 +13,7 @@ use super::folder::shard_name;
 use super::imported::{self, Imported, Run};
 use super::manifest::{MANIFEST, Seal};
 use super::shard::{ShardReader, check_len};
-use super::{Cut, Kind, Manifest, Progress, SavedParam, Tensor, Tensors, tensor_type};
+use super::{Cut, Entry, Kind, Manifest, Progress, SavedParam, Tensor, Tensors, tensor_type};
 use crate::error::{Error, Result};
 
 /// Well below the usual limit on a process's open files.
@@ -122,7 +122,9 @@ impl Checkpoint {
         let all = 0..param.numel();
         self.files.visit(param, Kind::Weight, all, |part| bytes.extend_from_slice(part.bytes()))?;
         let dtype = super::tensor_type(param.dtype_of(Kind::Weight));
-        Ok(Tensor { dtype, shape: param.shape.clone(), bytes: bytes.into() })
+        let (dtype, shape) =
+            param.raw.clone().map_or((dtype, param.shape.clone()), |raw| (raw.dtype, raw.shape));
+        Ok(Tensor { dtype, shape, bytes: bytes.into() })
     }
 
     /// The files that it carries, by name.
@@ -137,8 +139,26 @@ impl Checkpoint {
 }
 
 impl SavedParam {
+    pub(crate) fn format_of(&self, kind: Kind<'_>) -> Format {
+        match (kind, &self.optimizer) {
+            (Kind::Weight, _) => Format::Floats(self.dtype.unwrap_or_default()),
+            (Kind::State(key), Some(state)) => state.precision.of(key),
+            _ => Format::Floats(Dtype::F32),
+        }
+    }
+
+    /// What its elements are read as.
     pub(crate) fn dtype_of(&self, kind: Kind<'_>) -> Dtype {
-        self.dtype.filter(|_| matches!(kind, Kind::Weight)).unwrap_or(Dtype::F32)
+        if let Format::Floats(dtype) = self.format_of(kind) { dtype } else { Dtype::F32 }
+    }
+
+    /// The tensor that holds `len` of its elements.
+    pub(crate) fn entry(&self, kind: Kind<'_>, len: usize) -> Entry {
+        let (dtype, len) = match self.format_of(kind) {
+            Format::Floats(dtype) => (dtype, len),
+            codes => (Dtype::Byte, codes.bytes(len)),
+        };
+        Entry { name: kind.name(&self.name), dtype: tensor_type(dtype), shape: vec![len] }
     }
 }
 
@@ -167,12 +187,12 @@ impl Files {
         kind: Kind<'_>,
         Cut(rank, start, end): Cut,
     ) -> Result<(&mut ShardReader, usize)> {
-        let (file, name) = (self.get(rank)?, kind.name(&param.name));
-        let dtype = tensor_type(param.dtype_of(kind));
+        let (file, Entry { name, dtype, shape }) =
+            (self.get(rank)?, param.entry(kind, end - start));
         let info = file.tensors.info(&name);
         let is_aligned = |at: usize| at.is_multiple_of(dtype.bitsize() / 8);
         match info.filter(|info| {
-            info.dtype == dtype && info.shape == [end - start] && is_aligned(info.data_offsets.0)
+            info.dtype == dtype && info.shape == shape && is_aligned(info.data_offsets.0)
         }) {
             Some(info) => {
                 let start = info.data_offsets.0;
@@ -200,8 +220,17 @@ impl Files {
         }
         for (cut, part) in param.overlaps(range) {
             let (file, start) = self.locate(param, kind, cut)?;
-            let bytes = start + part.start * dtype.size()..start + part.end * dtype.size();
-            file.visit(bytes, |part| take(Floats::new(dtype, part)))?;
+            let format = param.format_of(kind);
+            let whole = format.block_start(part.start)..part.end;
+            let bytes = start + format.bytes(whole.start)..start + format.bytes(whole.end);
+            if let Format::Floats(_) = format {
+                file.visit(bytes, |part| take(Floats::new(dtype, part)))?;
+                continue;
+            }
+            let (mut codes, mut values) = (Vec::new(), vec![0.0; whole.len()]);
+            file.visit(bytes, |part| codes.extend_from_slice(part))?;
+            Cpu::best().decode(format, &codes, &mut values);
+            take(values[part.start - whole.start..].into());
         }
         Ok(())
     }

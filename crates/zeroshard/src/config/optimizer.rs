@@ -1,7 +1,7 @@
 //! Reads the `optimizer` section.
 
 use serde_json::{Map, Value};
-use zeroshard_kernels::{Hyper, Rule};
+use zeroshard_kernels::{Hyper, Method, Rule, Scaling};
 
 use super::entries::Entries;
 use super::keys::OPTIMIZERS;
@@ -33,7 +33,12 @@ pub fn resolve(keys: &Entries) -> Result<Option<Choice<Hyper>>> {
     let Some(built_in) = built_in(&name) else {
         return Ok(Some(Choice::Torch { name, params: keys.torch_params("optimizer") }));
     };
-    let (lr, weight_decay) = (keys.number(&path("lr")), weight_decay(keys));
+    let lr = if built_in == "Muon" {
+        half_rate(keys, "muon_lr", 0.02)
+    } else {
+        keys.number(&path("lr"))
+    };
+    let weight_decay = weight_decay(keys);
     let hyper = Hyper { lr, weight_decay, rule: rule(keys, built_in)? };
     if keys.flag(&path("amsgrad")) || keys.flag(&path("maximize")) {
         return torch_twin(keys, &hyper).map(Some);
@@ -41,8 +46,43 @@ pub fn resolve(keys: &Entries) -> Result<Option<Choice<Hyper>>> {
     Ok(Some(Choice::BuiltIn(hyper)))
 }
 
+/// The Adam that goes with the config's Muon.
+pub fn beside_muon(keys: &Entries) -> Option<Hyper> {
+    let (eps, decoupled) = (keys.number(&path("eps")), is_decoupled_adam(keys));
+    let rule = Rule::Adam { betas: betas(keys), eps, decoupled, bias_correction: true };
+    let (lr, weight_decay) = (half_rate(keys, "adam_lr", 3e-4), weight_decay(keys));
+    keys.types.contains(&"Muon").then_some(Hyper { lr, weight_decay, rule })
+}
+
+/// The rate of Muon or of its Adam: its `own` key, or else the one for both.
+fn half_rate(keys: &Entries, own: &str, default: f64) -> f64 {
+    [own, "lr"].iter().find_map(|key| keys.value(&path(key))?.as_f64()).unwrap_or(default)
+}
+
+fn muon(keys: &Entries) -> Result<Rule> {
+    let word = |name| keys.text(&path(name)).unwrap_or_default();
+    let coefficients = path("ns_coefficients");
+    let given = keys.value(&coefficients).and_then(|list| serde_json::from_value(list).ok());
+    Ok(Rule::Muon {
+        momentum: keys.number(&path("momentum")),
+        nesterov: keys.flag(&path("nesterov")),
+        ns_steps: keys.number(&path("ns_steps")),
+        ns_coefficients: given.ok_or_else(|| {
+            keys.error(&coefficients, format!("{coefficients} must be three numbers"))
+        })?,
+        eps: 1e-7,
+        adjust_lr_fn: match &*word("adjust_lr_fn") {
+            "match_rms_adamw" => Scaling::MatchRmsAdamw,
+            "spectral_unclamped" => Scaling::SpectralUnclamped,
+            _ => Scaling::Original,
+        },
+        ns_method: if word("ns_method") == "standard" { Method::Standard } else { Method::Gram },
+    })
+}
+
 pub fn weight_decay(keys: &Entries) -> f64 {
-    let torch_adamw = keys.flag(&path("torch_adam")) && is_decoupled_adam(keys);
+    let torch_adamw =
+        keys.flag(&path("torch_adam")) && !keys.types.contains(&"Muon") && is_decoupled_adam(keys);
     if torch_adamw && keys.given(WEIGHT_DECAY).is_none() { 0.01 } else { keys.number(WEIGHT_DECAY) }
 }
 
@@ -72,6 +112,7 @@ fn rule(keys: &Entries, name: &str) -> Result<Rule> {
             lr_decay: number("lr_decay"),
             initial_accumulator: number("initial_accumulator_value"),
         },
+        "Muon" => muon(keys)?,
         "Lion" => Rule::Lion { betas },
         "Lamb" => {
             let (min_coeff, max_coeff) = (number("min_coeff"), number("max_coeff"));

@@ -3,7 +3,7 @@
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Dtype, Precision};
 
 use super::entries::Entries;
 use super::settings::{
@@ -13,11 +13,20 @@ use super::settings::{
 use super::{batch, optimizer, scheduler};
 use crate::error::Result;
 
+/// That of PyTorch's `GradScaler`, but for its floor.
+const GRAD_SCALER: LossScale = LossScale::Dynamic {
+    initial: 65536.0,
+    window: 2000,
+    hysteresis: 1,
+    consecutive_hysteresis: false,
+    min: 1e-6,
+};
+
 pub fn settings(keys: &Entries) -> Result<Settings> {
     let size = |path: &str| keys.whole(path).map(|n| usize::try_from(n).unwrap_or(usize::MAX));
     let limit = |name| size(&format!("zero_optimization.{name}")).unwrap_or(usize::MAX);
     let stage = keys.number("zero_optimization.stage") as u8;
-    let precision = precision(keys)?;
+    let (precision, autocast) = (precision(keys)?, autocast(keys)?);
     Ok(Settings {
         stage,
         layout: match keys.text("zeroshard.layout").as_deref() {
@@ -26,7 +35,7 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
             _ => LayoutKind::Flat,
         },
         shard_size: shard_size(keys)?,
-        reduce_dtype: reduce_dtype(keys)?,
+        reduce_dtype: dtype(keys, "communication_data_type")?,
         pack: keys.flag("zeroshard.pack"),
         bucket_size: limit("reduce_bucket_size").max(1),
         param_persistence_threshold: limit("stage3_param_persistence_threshold"),
@@ -46,10 +55,21 @@ pub fn settings(keys: &Entries) -> Result<Settings> {
         clip: Some(keys.number("gradient_clipping")).filter(|&norm| norm > 0.0),
         precision,
         auto_cast: precision == Dtype::F16 && keys.flag("fp16.auto_cast"),
-        loss_scale: if precision == Dtype::F16 { loss_scale(keys) } else { LossScale::Static(1.0) },
+        autocast,
+        loss_scale: match (precision, autocast) {
+            (Dtype::F16, _) => loss_scale(keys),
+            (_, Some(Dtype::F16)) => GRAD_SCALER,
+            _ => LossScale::Static(1.0),
+        },
         fp8: fp8(keys),
         max_skipped_steps: keys.number("zeroshard.max_skipped_steps") as u32,
         optimizer: optimizer::resolve(keys)?,
+        side_optimizer: optimizer::beside_muon(keys),
+        optimizer_state: match keys.text("zeroshard.optimizer_state").as_deref() {
+            Some("bf16") => Precision::Bf16,
+            Some("8bit") => Precision::Codes,
+            _ => Precision::F32,
+        },
         scheduler: scheduler::resolve(keys)?,
         transport: match keys.text("zeroshard.transport").as_deref() {
             Some("shm") => TransportKind::Shm,
@@ -117,15 +137,27 @@ fn shard_size(keys: &Entries) -> Result<Option<usize>> {
     }
 }
 
-fn reduce_dtype(keys: &Entries) -> Result<Option<Dtype>> {
-    let path = "communication_data_type";
+fn autocast(keys: &Entries) -> Result<Option<Dtype>> {
+    if !keys.flag("torch_autocast.enabled") {
+        return Ok(None);
+    }
+    let path = "torch_autocast.dtype";
+    match dtype(keys, path)? {
+        Some(Dtype::F32) => {
+            Err(keys.error(path, format!("{path} is fp32; choose bf16 or fp16, or turn it off")))
+        }
+        given => Ok(given.or(Some(Dtype::Bf16))),
+    }
+}
+
+fn dtype(keys: &Entries, path: &str) -> Result<Option<Dtype>> {
     let Some(name) = keys.given(path).and_then(|entry| entry.value.as_ref()?.as_str()) else {
         return Ok(None);
     };
     match name.to_lowercase().trim_start_matches("torch.") {
         "fp32" | "float32" => Ok(Some(Dtype::F32)),
         "bf16" | "bfp16" | "bfloat16" => Ok(Some(Dtype::Bf16)),
-        "fp16" | "float16" => Ok(Some(Dtype::F16)),
+        "fp16" | "float16" | "half" => Ok(Some(Dtype::F16)),
         _ => Err(keys.error(path, format!("{path} is {name:?}, but must be fp32, bf16 or fp16"))),
     }
 }

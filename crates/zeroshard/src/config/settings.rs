@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
-use zeroshard_kernels::{Dtype, Hyper};
+use zeroshard_kernels::{Dtype, Hyper, Precision};
 
 use crate::config::lr_schedule::LrSchedule;
 
@@ -49,7 +49,10 @@ pub struct Settings {
     pub precision: Dtype,
     /// Whether float inputs are cast to `precision`.
     pub auto_cast: bool,
-    /// `Static(1.0)` unless `precision` is fp16.
+    /// The dtype of `torch.autocast` around forward, if that is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autocast: Option<Dtype>,
+    /// `Static(1.0)` unless one of the two is fp16.
     pub loss_scale: LossScale,
     /// How FP8 layers scale their tensors.
     pub fp8: Fp8Settings,
@@ -57,6 +60,12 @@ pub struct Settings {
     pub max_skipped_steps: u32,
     /// The `optimizer` section.
     pub optimizer: Option<Choice<Hyper>>,
+    /// If that is Muon: the Adam for the parameters that it doesn't take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub side_optimizer: Option<Hyper>,
+    /// How the built-in optimizers keep their moments.
+    #[serde(skip_serializing_if = "Precision::is_full")]
+    pub optimizer_state: Precision,
     /// The `scheduler` section.
     pub scheduler: Option<Choice<LrSchedule>>,
     /// How bytes move between ranks.

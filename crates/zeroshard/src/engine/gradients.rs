@@ -29,34 +29,35 @@ impl Engine {
         let (params, edits) = self.passes(|p| (p.ledger.visible(), p.window.edits.clone()));
         let norm = |(at, param): (usize, usize)| {
             let pieces = answers.iter().map(|norms| norms[at]);
-            let whole = factor * numerics::norm(pieces, order);
-            (param, edits.get(&param).map_or(whole, |edit| edit.apply(whole).abs()))
+            let whole = self.factor_of(param, factor)? * numerics::norm(pieces, order);
+            Ok((param, edits.get(&param).map_or(whole, |edit| edit.apply(whole).abs())))
         };
-        Ok(params.into_iter().enumerate().map(norm).collect())
+        params.into_iter().enumerate().map(norm).collect()
     }
 
     /// The whole gradient of `param`.
     pub async fn read_grad(&self, param: usize) -> Result<Vec<f32>> {
         let (pieces, factor) = self.query(Query::Whole(param)).await?;
         let edit = self.passes(|passes| passes.window.edits.get(&param).copied());
-        let edit = edit.unwrap_or(Edit::Scale(1.0));
+        let (edit, factor) = (edit.unwrap_or(Edit::Scale(1.0)), self.factor_of(param, factor)?);
         // In every layout, a higher rank's piece comes later.
         Ok(pieces.iter().flatten().map(|&sum| edit.apply(factor * f64::from(sum)) as f32).collect())
     }
 
-    /// Every rank's answer, and the factor that makes a gradient of a sum.
-    async fn query(&self, query: Query) -> Result<(Vec<Vec<f32>>, f64)> {
+    /// Every rank's answer, and the factor that makes a gradient of a sum, unless those are spent.
+    async fn query(&self, query: Query) -> Result<(Vec<Vec<f32>>, Option<f64>)> {
         self.handle(Event::EndWindow).await?;
         let answers = self.driver().query(self.id, query).await?;
         let (standings, answers): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
         let answers = answers.iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)).collect();
         if !self.passes(|passes| passes.ledger.is_empty()) {
-            return Ok((answers, self.grad_factor(&standings)?));
+            return Ok((answers, Some(self.grad_factor(&standings)?)));
         }
-        let gone = "the last step's gradients are gone, because Lamb overwrote them or another \
-                    rank has gone on to a forward pass; read them before the step";
-        let factor = self.spent_factor.filter(|_| !standings.iter().any(|own| own.freed));
-        Ok((answers, factor.ok_or_else(|| Error::Usage(gone.into()))?))
+        if standings.iter().any(|own| own.freed) { Err(gone()) } else { Ok((answers, None)) }
+    }
+
+    fn factor_of(&self, param: usize, unspent: Option<f64>) -> Result<f64> {
+        unspent.or_else(|| *self.spent_factors.get(param)?).ok_or_else(gone)
     }
 
     /// This rank's script will no longer read the gradients that the last step has used.
@@ -75,6 +76,9 @@ impl Engine {
                  on with its part of it; read it on every rank, or after the window's last backward",
                 self.world.rank()
             )));
+        }
+        if let Some(step) = self.passes(|passes| passes.turns.open) {
+            return Ok(step.divisor.recip());
         }
         let shares: Vec<_> = standings.iter().map(|standing| standing.share).collect();
         let weight = self.passes(|passes| passes.window.divisor(&shares))?;
@@ -126,10 +130,15 @@ impl Engine {
         Ok(edits)
     }
 
-    /// Applies the edits before a step. One factor for all gradients, as clipping gives, is returned
-    /// for the update to apply.
-    pub(super) async fn fold_edits(&self, edits: &Edits) -> Result<f64> {
-        let params = self.passes(|passes| passes.ledger.params());
+    /// Applies the edits before a step. One factor for all gradients that it `takes`, as clipping gives,
+    /// is returned for the update to apply.
+    pub(super) async fn fold_edits(
+        &self,
+        edits: &Edits,
+        takes: impl Fn(usize) -> bool,
+    ) -> Result<f64> {
+        let mut params = self.passes(|passes| passes.ledger.params());
+        params.retain(|&param| takes(param));
         if let Some(&edit @ Edit::Scale(factor)) = edits.values().next()
             && factor.is_finite()
             && params.iter().all(|param| edits.get(param) == Some(&edit))
@@ -168,4 +177,12 @@ impl Engine {
             self.layout.params[param].name
         ))
     }
+}
+
+fn gone() -> Error {
+    Error::Usage(
+        "the last step's gradients are gone, because Lamb overwrote them or another rank has gone \
+         on to a forward pass; read them before the step"
+            .into(),
+    )
 }

@@ -46,7 +46,20 @@ impl Engine {
         self.updaters.get(self.groups[param]?)
     }
 
-    /// The same, unless `param` has been frozen from the start, and so has no training state.
+    /// The name of `param`'s optimizer if that has no kernel, when the front end has `given` one.
+    pub(super) fn foreign_name<'a>(
+        &'a self,
+        param: usize,
+        given: &'a Option<String>,
+    ) -> Option<&'a String> {
+        match self.updater(param) {
+            Some(Updater::Kernel(_)) => None,
+            Some(Updater::Foreign { name, .. }) => given.as_ref().and(Some(name)),
+            None => given.as_ref(),
+        }
+    }
+
+    /// The [updater](Self::updater), unless `param` has been frozen from the start, and so has no training state.
     pub(super) fn trained_by(&self, param: usize) -> Option<&Updater> {
         self.updater(param).filter(|_| !self.is_untouched(param))
     }
@@ -66,7 +79,7 @@ pub(super) fn check_offload(settings: &Settings, updaters: &[Updater]) -> Result
         {
             Err(Error::Config(format!(
                 "{name}, as configured, keeps its state in memory, so it can't be offloaded to \
-                 nvme; use Adam, AdamW, SGD, Adagrad, Lion or Lamb, or offload to \"cpu\""
+                 nvme; use Adam, AdamW, SGD, Adagrad, Lion, Lamb or Muon, or offload to \"cpu\""
             )))
         }
         _ => Ok(()),

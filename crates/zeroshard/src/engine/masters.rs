@@ -54,6 +54,8 @@ impl Engine {
                 shard[layout.piece(param, rank).at..][..piece.len()].copy_from_slice(&piece);
             }
         }
+        let shard =
+            shard.map(|shard| cast(shard[..].into(), dtype, &mut Vec::new()).bytes().to_vec());
         let joined =
             self.driver().executor(self.id).gather_masters((bucket, dtype), shard, keep).await;
         let whole = |&param: &usize| {

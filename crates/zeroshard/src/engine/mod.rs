@@ -21,6 +21,7 @@ mod start;
 mod state;
 mod step;
 mod summary;
+mod turns;
 mod writes;
 
 use std::collections::BTreeSet;
@@ -70,8 +71,8 @@ pub struct Engine {
     written: BTreeSet<usize>,
     /// The front end's checksums of buckets that stay whole.
     fingerprints: Vec<(usize, i64)>,
-    /// What makes gradients of the sums that the last step has used, unless it overwrote them.
-    spent_factor: Option<f64>,
+    /// What makes a gradient of each sum that the last step has used, unless it overwrote that.
+    spent_factors: Vec<Option<f64>>,
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,

@@ -19,6 +19,8 @@ impl Engine {
         gradients.iter().try_for_each(|gradient| self.check(gradient))?;
         let is_edited = || self.passes(|passes| !passes.window.edits.is_empty());
         if matches!(event, Event::BeginBackward { .. }) {
+            self.close_open_step();
+            self.passes(|passes| passes.turns.begin_backward());
             match is_edited() {
                 true => self.exchange_edits().await?,
                 false => self.drive(&mut self.driver(), Event::BeforeBackward, gradients).await?,
@@ -88,9 +90,9 @@ impl Engine {
 
     /// Drops the gradients made since the last call of `step`, and returns whether there were any.
     pub async fn zero_grad(&self) -> Result<bool> {
-        let window = self.passes(|passes| passes.window.clone());
+        let (window, is_open) = self.passes(|p| (p.window.clone(), p.turns.open.is_some()));
         // A caller that sets the boundaries itself doesn't call `step` between them.
-        if !window.has_passes || window.forced_boundary == Some(false) {
+        if !is_open && (!window.has_passes || window.forced_boundary == Some(false)) {
             return Ok(false);
         }
         if window.pass.micro_step > 0 {

@@ -10,8 +10,8 @@ use crate::executor::Executor;
 use crate::layout::{Fabric, Layout, Param};
 use crate::memory::{Claim, Headroom, Job, Runner, refusal};
 use crate::monitor::Monitor;
-use crate::numerics::Scaler;
 use crate::numerics::fp8::Scales;
+use crate::numerics::{Scaler, Updater};
 use crate::ranks::World;
 use crate::schedule::{Passes, Policy};
 use crate::store::{Access, Store};
@@ -84,6 +84,7 @@ impl Engine {
         let (id, links) = (driver.created, (driver.transport.as_ref(), &driver.mailbox));
         let executor = Executor::new((id, rank), &layout, store, links, Arc::clone(&fp8));
         let mut executor = driver.guard(executor)?;
+        executor.orthogonalizes = runner.has_copies();
         executor.measures_sent = !on_accelerator;
         driver.add(executor, Passes::new(id, &layout, policy));
         drop(driver);
@@ -107,7 +108,7 @@ impl Engine {
             unloaded: Default::default(),
             written: Default::default(),
             fingerprints: Vec::new(),
-            spent_factor: None,
+            spent_factors: Vec::new(),
             progress: Progress { steps: 0, skipped: 0, scaler, counts },
             first_skip: None,
             fp8,
@@ -150,6 +151,15 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
             "zeroshard.reproducible needs shared memory, but these ranks talk over \"{transport}\", \
              which promises equal results only to rounding; turn it off, or run on one machine's CPUs"
         )
+    } else if let (false, Some(Updater::Foreign { name, .. })) = (
+        settings.optimizer_state.is_full() || model.updaters.iter().any(|u| u.hyper().is_some()),
+        model.updaters.first(),
+    ) {
+        format!(
+            "zeroshard.optimizer_state is \"{}\", but {name}, as configured, keeps its own state; \
+             remove the key, or use a built-in optimizer",
+            settings.optimizer_state
+        )
     } else if settings.fp8.enabled && !model.params.iter().any(|param| param.fp8) {
         "zeroshard.fp8 is enabled, but the model has no layer for it: a linear layer whose sizes are \
          multiples of 16 in PyTorch, or an Fp8Linear in Burn; turn it off"
@@ -165,6 +175,9 @@ fn describe(settings: &Settings, model: &Model) -> Vec<String> {
     let mut values = serde_json::to_value(settings).unwrap_or_default();
     // Also where they are absent, so that the ranks' lines stay aligned.
     values["shard_size"] = settings.shard_size.into();
+    values["autocast"] = serde_json::json!(settings.autocast);
+    values["side_optimizer"] = serde_json::json!(settings.side_optimizer);
+    values["optimizer_state"] = serde_json::json!(settings.optimizer_state);
     values["rescue"] = serde_json::json!(settings.rescue);
     values["reduce_dtype"] = serde_json::json!(settings.reduce_dtype);
     let settings = values

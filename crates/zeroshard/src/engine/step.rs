@@ -1,16 +1,20 @@
 //! The optimizer step: meet, measure the gradient, skip or update, and publish the new weights.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard_kernels::{Rule, Squares, Step};
 
 use super::Engine;
 use super::rescue::Gap;
+use super::turns::Turn;
 use crate::error::{Error, Result};
 use crate::executor::Fault;
+use crate::memory::Runner;
 use crate::monitor::{Activity, StepReport};
 use crate::numerics::Updater;
-use crate::schedule::{Edits, Event, JOIN, STEP, Share};
+use crate::schedule::{Edits, Event, JOIN, OpenStep, Passes, STEP, Share};
 use crate::sync::lock;
 
 const UPDATE: &str = "the update";
@@ -26,6 +30,8 @@ pub struct Update {
     pub grad_scale: f32,
     /// Each group's updater. A rank that has joined gets the others'.
     pub updaters: Vec<Updater>,
+    /// Whether it is a further optimizer's part of the step before.
+    pub follows: bool,
 }
 
 /// What a rank brings to a step.
@@ -35,6 +41,8 @@ struct Intent {
     updaters: Vec<Updater>,
     /// Whether it is ready to end the window.
     ends: bool,
+    /// The groups that it steps, if not all.
+    only: Option<Range<usize>>,
     amaxes: Vec<f32>,
     edits: Edits,
     /// Hashes of which parameter is in which group, and of the weights that stay whole.
@@ -71,17 +79,43 @@ impl Engine {
     /// A rank that has `joined` has no more batches: it takes part in the others' next step, and
     /// gets `None` once no rank has gradients left.
     pub async fn step(&mut self, joined: bool) -> Result<Option<StepReport>> {
-        let Some(update) = self.begin_step(joined).await? else { return Ok(None) };
+        let Some(update) = self.begin_step(joined, None).await? else { return Ok(None) };
         self.update(&update).await?;
         self.finish_step(update).await.map(Some)
     }
 
-    /// The part of [`step`](Self::step) before the update.
-    pub async fn begin_step(&mut self, joined: bool) -> Result<Option<Update>> {
-        let Some(mut intents) = self.meet_for_step(joined).await? else {
+    /// The part of [`step`](Self::step) before the update. It may be `only` of one optimizer's groups.
+    pub async fn begin_step(
+        &mut self,
+        joined: bool,
+        only: Option<Range<usize>>,
+    ) -> Result<Option<Update>> {
+        let before = match self.take_turn(only.as_ref())? {
+            Turn::Own => None,
+            Turn::Idle => return Ok(None),
+            Turn::Follows(step) => Some(step),
+        };
+        let Some(intents) = self.meet_for_step(joined, &only, before.is_some()).await? else {
             self.passes(|passes| passes.window.next_micro_step());
             return Ok(None);
         };
+        let update = self.agree_on_step(intents, only, before).await;
+        update.inspect_err(|_| self.passes(|passes| passes.drop_window()))
+    }
+
+    async fn agree_on_step(
+        &mut self,
+        mut intents: Vec<Intent>,
+        only: Option<Range<usize>>,
+        before: Option<OpenStep>,
+    ) -> Result<Option<Update>> {
+        if let Some(other) = intents.iter().position(|intent| intent.only != intents[0].only) {
+            self.drop_window().await?;
+            return Err(Error::Ranks(format!(
+                "the step was dropped, because rank 0 and rank {other} stepped different optimizers; \
+                 step them in one order on every rank, and inside join call engine.step"
+            )));
+        }
         let edits = intents.iter_mut().enumerate().filter_map(|(rank, intent)| {
             let edits = std::mem::take(&mut intent.edits);
             // A rank that has joined no longer runs the script, and takes the others' edits.
@@ -99,8 +133,15 @@ impl Engine {
 
         self.world.clock().switch(Activity::Update);
         self.driver().executor(self.id).sum_groups();
-        let scale = self.fold_edits(edits.as_ref().unwrap_or(&Edits::new())).await?;
-        let (params, findings) = self.measure(window.loss).await?;
+        let groups = self.groups.clone();
+        let takes = |param: usize| {
+            only.as_ref()
+                .is_none_or(|only| groups[param].is_some_and(|group| only.contains(&group)))
+        };
+        let (own, left): (Edits, Edits) =
+            edits.clone().unwrap_or_default().into_iter().partition(|(param, _)| takes(*param));
+        let scale = self.fold_edits(&own, takes).await?;
+        let (taken, findings) = self.measure(window.loss, only.is_some(), takes).await?;
         edits?;
         if replicas_differ {
             self.check_replicas(STEP).await?;
@@ -117,43 +158,67 @@ impl Engine {
         let weight = window.divisor(&shares)?;
         let losses = findings.iter().filter_map(|finding| finding.loss);
         let loss = losses.reduce(|a, b| a + b).map(|sum| sum / weight);
-        let divisor = weight * loss_scale;
+        let divisor = before.map_or(weight * loss_scale, |step| step.divisor);
         let squares: Squares = findings.iter().map(|finding| finding.squares).sum();
-        let grad_norm =
-            if params.is_empty() { 0.0 } else { scale.abs() * squares.norm() / divisor };
+        let grad_norm = if taken.is_empty() { 0.0 } else { scale.abs() * squares.norm() / divisor };
         let clip = self.settings().clip.map_or(1.0, |most| ((grad_norm + 1e-6) / most).max(1.0));
 
-        self.progress.steps += 1;
-        let skipped = if squares.is_finite() { self.accept() } else { self.skip(&findings)? };
+        self.progress.steps += u64::from(before.is_none());
+        let skipped = match (squares.is_finite(), before) {
+            (true, None) => self.accept(),
+            (true, Some(_)) => None,
+            (false, Some(OpenStep { is_skipped: true, .. })) => {
+                Some("the gradient is not finite".into())
+            }
+            (false, _) => self.skip(&findings)?,
+        };
         self.driver().executor(self.id).was_skipped = skipped.is_some();
-        let params = if skipped.is_none() { params } else { Vec::new() };
+        let is_skipped = skipped.is_some() || before.is_some_and(|step| step.is_skipped);
+        let params = if skipped.is_none() { taken.clone() } else { Vec::new() };
         self.withdraw(Gap::Updating);
         params.iter().for_each(|&param| self.progress.counts[param] += 1);
         let lr = updaters.first().and_then(Updater::lr).unwrap_or(0.0);
         let report =
             StepReport { step: self.progress.steps, loss, lr, grad_norm, loss_scale, skipped };
-        let update =
-            Update { report, params, grad_scale: (scale / (divisor * clip)) as f32, updaters };
-        self.spent_factor = self.factor_after(&update);
+        let (grad_scale, follows) = ((scale / (divisor * clip)) as f32, before.is_some());
+        let update = Update { report, params, grad_scale, updaters, follows };
+        // Each sum's factor after the update: to make a gradient of it, or a sum of the window.
+        let after = |param, untouched, scaled| self.sum_after(&update, param, untouched, scaled);
+        if only.is_some() {
+            let untouched = if update.params.is_empty() { scale } else { scale / clip };
+            let stepped = taken.iter().map(|&param| (param, after(param, untouched, divisor)));
+            self.leave_gradients(OpenStep { divisor, is_skipped }, left, stepped.collect());
+        } else {
+            let factors = (0..groups.len()).map(|param| after(param, grad_scale.into(), 1.0));
+            self.spent_factors = factors.collect();
+        }
         Ok(Some(update))
     }
 
-    /// What makes gradients of the sums once `update` is applied. The front end scales them in place.
-    fn factor_after(&self, update: &Update) -> Option<f64> {
-        let on_host = self.driver().executor(self.id).store.is_some();
-        match update.updaters.first().and_then(Updater::hyper).map(|hyper| hyper.rule) {
-            _ if update.params.is_empty() => Some(update.grad_scale.into()),
-            Some(_) if on_host => Some(update.grad_scale.into()),
-            Some(Rule::Lamb { .. }) => None,
-            _ => Some(1.0),
+    /// `untouched` if `update` leaves the sum of `param` as it is, `scaled` if it makes it the gradient,
+    /// and `None` if it overwrites it.
+    fn sum_after(&self, update: &Update, param: usize, untouched: f64, scaled: f64) -> Option<f64> {
+        let on_host = self.runner != Runner::Torch || self.settings().offloads();
+        let updater = self.groups[param].and_then(|group| update.updaters.get(group));
+        match updater.map(|updater| updater.hyper().map(|hyper| hyper.rule)) {
+            _ if update.params.is_empty() => Some(untouched),
+            None => Some(untouched),
+            Some(Some(_)) if on_host => Some(untouched),
+            Some(Some(Rule::Lamb { .. })) => None,
+            _ => Some(scaled),
         }
     }
 
     /// Returns every rank's intent, or `None` if the window goes on. Inside a window the ranks meet
     /// only if they have FP8 layers, to reduce the amaxes of all of them at once.
-    async fn meet_for_step(&self, joined: bool) -> Result<Option<Vec<Intent>>> {
+    async fn meet_for_step(
+        &self,
+        joined: bool,
+        only: &Option<Range<usize>>,
+        follows: bool,
+    ) -> Result<Option<Vec<Intent>>> {
         let (ends, share) =
-            (joined || self.is_boundary(), self.passes(|passes| passes.window.share));
+            (joined || follows || self.is_boundary(), self.passes(|passes| passes.window.share));
         if ends {
             self.handle(Event::EndWindow).await?;
         }
@@ -166,17 +231,17 @@ impl Engine {
                 share: Share { joined, ..share },
                 updaters: self.updaters(),
                 ends,
+                only: only.clone(),
                 groups: hash(&self.groups),
                 replicas: hash(&self.fingerprints),
                 amaxes,
                 edits: self.passes(|passes| passes.window.edits.clone()),
             };
             let mut all = self.together(if joined { JOIN } else { STEP }).share(&own).await?;
-            lock(&self.fp8).advance(
-                &all.iter_mut()
-                    .map(|intent| std::mem::take(&mut intent.amaxes))
-                    .collect::<Vec<_>>(),
-            );
+            if !follows {
+                let seen = all.iter_mut().map(|intent| std::mem::take(&mut intent.amaxes));
+                lock(&self.fp8).advance(&Vec::from_iter(seen));
+            }
             let Some(inside) = all.iter().position(|intent| !intent.ends) else {
                 return Ok(Some(all));
             };
@@ -192,12 +257,19 @@ impl Engine {
         }
     }
 
-    /// Closes the window. Returns the parameters that have gradients, and every rank's finding.
-    async fn measure(&self, loss: Option<f64>) -> Result<(Vec<usize>, Vec<Finding>)> {
-        let (disorder, mut params) =
-            self.passes(|passes| (passes.ledger.disorder, passes.ledger.close()));
+    /// Closes the window, and maybe `keeps` its gradients. Returns the parameters that have gradients and
+    /// that the step `takes`, and every rank's finding.
+    async fn measure(
+        &self,
+        loss: Option<f64>,
+        keeps: bool,
+        takes: impl Fn(usize) -> bool,
+    ) -> Result<(Vec<usize>, Vec<Finding>)> {
+        let (disorder, mut params) = self.passes(|Passes { ledger, .. }| {
+            (ledger.disorder, if keeps { ledger.carry() } else { ledger.close() })
+        });
         // One may have left the optimizer since its backward.
-        params.retain(|&param| self.groups[param].is_some());
+        params.retain(|&param| self.groups[param].is_some() && takes(param));
         let mut counted = params.clone();
         counted.retain(|&param| self.layout.counts(param, self.world.rank()));
         let (squares, fault) =
@@ -223,7 +295,7 @@ impl Engine {
             match self.groups[param].and_then(|group| update.updaters.get(group)?.hyper()) {
                 Some(hyper) => {
                     let (count, grad_scale) = (self.progress.counts[param], update.grad_scale);
-                    steps.push((param, Step { hyper, count, grad_scale, trust: 1.0 }));
+                    steps.push((param, Step { hyper, count, grad_scale, trust: 1.0, param }));
                 }
                 None => foreign.push(param),
             }
@@ -232,6 +304,10 @@ impl Engine {
         let is_lamb = |(_, step): &mut (usize, Step)| matches!(step.hyper.rule, Rule::Lamb { .. });
         let lambs = steps.extract_if(.., is_lamb).collect();
         steps.extend(self.with_trust_ratios(lambs).await?);
+        let is_muon = |(_, step): &mut (usize, Step)| matches!(step.hyper.rule, Rule::Muon { .. });
+        let muons = Vec::from_iter(steps.extract_if(.., is_muon));
+        self.execute(async |executor| executor.muon(&muons).await).await?;
+        foreign.extend(muons.iter().map(|(param, _)| param));
         self.execute(async |executor| executor.update(&steps, foreign).await).await
     }
 
@@ -259,7 +335,10 @@ impl Engine {
         }
         self.publish_at_once(UPDATE, &update.params).await?;
         self.world.clock().switch(Activity::Other);
-        self.monitor.iter_mut().for_each(|monitor| monitor.record(&update.report));
+        self.monitor
+            .iter_mut()
+            .filter(|_| !update.follows)
+            .for_each(|monitor| monitor.record(&update.report));
         Ok(update.report)
     }
 }

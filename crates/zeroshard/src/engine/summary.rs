@@ -34,6 +34,8 @@ impl Engine {
             }
             LossScale::Static(_) => String::new(),
         };
+        let autocast =
+            settings.autocast.map_or(String::new(), |dtype| format!(", autocast to {dtype}"));
         let recipe = if settings.fp8.delayed { "delayed" } else { "current" };
         let fp8 = match layout.params.iter().filter(|param| param.fp8).count() {
             0 => String::new(),
@@ -56,7 +58,7 @@ impl Engine {
                 ),
             ),
             ("groups", groups_of_ranks),
-            ("precision", format!("{}{scale}", settings.precision)),
+            ("precision", format!("{}{autocast}{scale}", settings.precision)),
             (
                 "batch",
                 format!(
@@ -66,6 +68,12 @@ impl Engine {
             ),
             ("optimizer", optimizer.map_or(own_optimizer, str::to_owned)),
             ("schedule", schedule.map_or(own_schedule, str::to_owned)),
+            (
+                "moments",
+                Some(layout.moments)
+                    .filter(|m| !m.is_full())
+                    .map_or(String::new(), |m| m.to_string()),
+            ),
             ("FP8", fp8),
             ("clipping", settings.clip.map_or("off".into(), |norm| format!("at norm {norm}"))),
             ("offload", self.describe_offload()),

@@ -120,6 +120,7 @@ fn is_near(own: &[f32], other: &[f32], dtype: Dtype) -> bool {
         Dtype::F32 => 32.0 * f32::EPSILON,
         Dtype::F16 => 2.0 / 1024.0,
         Dtype::Bf16 => 2.0 / 128.0,
+        Dtype::Byte => 0.0,
     };
     // The perturbation is taken to be small beside the largest element.
     let floor = Cpu::best().amax(own.into()) / 8.0;

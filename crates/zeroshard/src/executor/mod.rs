@@ -7,13 +7,14 @@
 
 mod host;
 mod mailbox;
+mod muon;
 mod request;
 
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
-use zeroshard_comm::{Result, Transport};
-use zeroshard_kernels::{Dtype, Floats, MOMENTS, Squares, Step};
+use zeroshard_comm::{Error, Result, Transport};
+use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, MOMENTS, Squares, Step};
 
 use self::host::Host;
 pub use self::host::Lease;
@@ -23,7 +24,7 @@ use crate::layout::Layout;
 use crate::numerics::fp8::Scales;
 use crate::numerics::norm;
 use crate::schedule::{Gather, Hold, Query, Reduction};
-use crate::store::{GRAD, Store};
+use crate::store::{GRAD, Store, WEIGHT};
 use crate::sync::lock;
 
 /// The host transport, which all engines of a world share.
@@ -62,6 +63,8 @@ pub(crate) struct Executor {
     /// An accelerator spares that pass unless the last step was skipped.
     pub measures_sent: bool,
     pub was_skipped: bool,
+    /// Whether Muon's matrix products are left to it. PyTorch has faster ones.
+    pub orthogonalizes: bool,
     /// The parameters of the gradients that it has so measured since the last `measure`.
     sent: Vec<usize>,
 }
@@ -89,6 +92,7 @@ impl Executor {
             bytes_gathered: 0,
             measures_sent: true,
             was_skipped: false,
+            orthogonalizes: true,
             sent: Vec::new(),
         })
     }
@@ -105,6 +109,19 @@ impl Executor {
     async fn ask(&mut self, request: Request, len: usize) -> Result<Vec<f32>> {
         let answer = self.mailbox.ask(Some(self.engine), request, 4 * len).await?;
         Ok(bytemuck::pod_collect_to_vec((*answer).as_ref()))
+    }
+
+    /// The same for `len` elements of `param`, which may come in its own dtype. PyTorch's casts would
+    /// change the bits of a NaN.
+    async fn ask_for(&mut self, param: usize, request: Request, len: usize) -> Result<Vec<f32>> {
+        let answer = self.mailbox.ask_any(Some(self.engine), request).await;
+        let (bytes, mut values) = ((*answer).as_ref(), vec![0.0; len]);
+        let dtypes = [Dtype::F32, self.layout.params[param].dtype];
+        let dtype = dtypes.into_iter().find(|dtype| bytes.len() == len * dtype.size());
+        let odd =
+            || Error::Setup(format!("the executor gave {} bytes for {len} elements", bytes.len()));
+        Cpu::best().cast(Floats::new(dtype.ok_or_else(odd)?, bytes), values[..].as_mut().into());
+        Ok(values)
     }
 
     pub async fn gather(&mut self, Gather { number, keep }: Gather) -> Result<()> {
@@ -304,7 +321,7 @@ impl Executor {
     pub async fn gather_masters(
         &mut self,
         (bucket, dtype): (usize, Dtype),
-        shard: Option<Vec<f32>>,
+        shard: Option<Vec<u8>>,
         keep: bool,
     ) -> Answer {
         let request = Request::GatherMasters { bucket, dtype, shard, keep };
@@ -337,7 +354,7 @@ impl Executor {
         let len = self.layout.piece(param, self.rank).range.len();
         match &self.store {
             Some(store) => store.read(param, name),
-            None => self.ask(Request::Read { param, name }, len).await,
+            None => self.ask_for(param, Request::Read { param, name }, len).await,
         }
     }
 
@@ -346,7 +363,12 @@ impl Executor {
         match self.on_host() {
             Some((_, store)) => Ok(store.replica(param)),
             None => {
-                self.ask(Request::ReadReplica { param }, self.layout.params[param].numel()).await
+                self.ask_for(
+                    param,
+                    Request::ReadReplica { param },
+                    self.layout.params[param].numel(),
+                )
+                .await
             }
         }
     }
@@ -362,7 +384,10 @@ impl Executor {
             self.ask(Request::FinishReduces, 0).await?;
         }
         let Some(store) = &mut self.store else {
-            let (dtype, bytes) = (piece.dtype(), piece.bytes().to_vec());
+            let dtype =
+                if name == WEIGHT { self.layout.params[param].dtype } else { piece.dtype() };
+            let mut bytes = vec![0; piece.numel() * dtype.size()];
+            Cpu::best().cast(piece, FloatsMut::new(dtype, &mut bytes));
             // It waits for the answer, so that the copies don't pile up.
             return self.ask(Request::Write { param, name, dtype, bytes }, 0).await.map(drop);
         };

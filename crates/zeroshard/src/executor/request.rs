@@ -6,6 +6,7 @@ use serde::Serialize;
 use zeroshard_kernels::{Dtype, Hyper, Step};
 
 use super::Lease;
+use crate::numerics::muon::{Matrix, Route};
 
 /// One piece of work for the front end. Where it says "answer", the engine waits for a tensor.
 #[allow(missing_docs)]
@@ -61,18 +62,24 @@ pub enum Request {
     /// Apply the step, and cast the masters of `batches` and of `foreign` to the model's dtype. But
     /// for Lamb, it leaves the gradients multiplied by `grad_scale`.
     Update { batches: Vec<Batch>, foreign: Vec<usize> },
+    /// Scale the gradients and advance the momentum of `batches`, then update the masters along `routes`.
+    Muon { batches: Vec<Batch>, routes: Vec<Route> },
+    /// Answer with the result of Muon's iteration on a matrix's `values`.
+    Orthogonalize { matrix: Matrix, values: Vec<f32> },
+    /// Send the ranks their `sent` elements of `values`. Answer with the `received` ones, in rank order.
+    AllToAll { values: Vec<f32>, sent: Vec<usize>, received: Vec<usize> },
     /// The host has updated this bucket, and goes on to the next. Start to fetch its weights.
     Upload { bucket: usize },
     /// Gather a bucket's masters in `dtype`, with this rank's `shard` if it is given. A rank that is
     /// to `keep` them answers with all shards, joined in rank order.
-    GatherMasters { bucket: usize, dtype: Dtype, shard: Option<Vec<f32>>, keep: bool },
+    GatherMasters { bucket: usize, dtype: Dtype, shard: Option<Vec<u8>>, keep: bool },
     /// Make the new weights of `buckets` what the model sees.
     Publish { buckets: Vec<usize> },
     /// Answer with the largest magnitude in this rank's piece of each of `params`.
     Amaxes { params: Vec<usize> },
-    /// Answer with this rank's piece of some state, in fp32.
+    /// Answer with this rank's piece of some state: in the weight's dtype if it is that, or else in fp32.
     Read { param: usize, name: &'static str },
-    /// Answer with this rank's whole copy of a weight that stays whole, in fp32.
+    /// Answer with this rank's whole copy of a weight that stays whole.
     ReadReplica { param: usize },
     /// Answer with bytes of any length: one part of the state of the front end's own optimizer, or
     /// with no `name` an outline of it.

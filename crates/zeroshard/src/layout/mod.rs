@@ -10,11 +10,11 @@ use std::collections::{BinaryHeap, HashMap};
 use std::ops::Range;
 
 use serde::Serialize;
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{CODE_BLOCK, Dtype, Precision};
 
 pub use self::mesh::{Fabric, Mesh};
-pub use self::model::Param;
 use self::model::find_units;
+pub use self::model::{Param, Raw};
 use crate::config::{LayoutKind, Settings};
 
 /// Gathered parameters start on this many bytes, as a tensor library's own do. Matrix products
@@ -45,6 +45,8 @@ pub struct Bucket {
     pub gathered_len: usize,
     /// The elements of its longest shard, padding included.
     pub shard_len: usize,
+    /// The blocks of 8-bit codes that its longest shard needs.
+    pub blocks: usize,
 }
 
 /// Buckets of one unit that are gathered and released together. Most units have just one.
@@ -75,6 +77,8 @@ pub struct Place {
     start: usize,
     /// The rank that holds it in the `whole` layout.
     owner: usize,
+    /// Its first block of codes in that rank's shard.
+    block: usize,
 }
 
 /// The elements of one parameter that one rank owns.
@@ -93,6 +97,8 @@ pub struct Piece {
 pub struct Layout {
     /// The ranks.
     pub mesh: Mesh,
+    /// How moments are kept. Blocks of codes are never cut, so that no layout changes a bit.
+    pub moments: Precision,
     /// The model's parameters.
     pub params: Vec<Param>,
     /// Each parameter's place.
@@ -108,7 +114,8 @@ impl Layout {
     pub fn new(params: Vec<Param>, settings: &Settings, mesh: Mesh, fabric: Fabric) -> Self {
         let units = find_units(&params, fabric);
         let (places, buckets, gathers) = Default::default();
-        let mut layout = Self { mesh, params, places, buckets, gathers };
+        let (moments, grain) = (settings.optimizer_state, settings.optimizer_state.grain());
+        let mut layout = Self { mesh, moments, params, places, buckets, gathers };
         let most = match settings.layout {
             LayoutKind::Tensor if settings.pack => settings.bucket_size,
             LayoutKind::Tensor => 0,
@@ -123,7 +130,10 @@ impl Layout {
             let persistent = settings.stage == 3 && (small || param.persistent);
             let kept = settings.stage < 3 || persistent;
             let fp8 = param.fp8 && !kept;
-            let key = (unit, param.dtype, param.frozen, persistent, fp8);
+            let kind = if param.whole { LayoutKind::Whole } else { settings.layout };
+            let cut = (settings.stage > 0 && !persistent).then_some(kind);
+            let key =
+                (unit, param.dtype, param.frozen, persistent, fp8, cut == Some(LayoutKind::Whole));
             let fits = |&bucket: &usize| layout.buckets[bucket].gathered_len + numel <= most;
             let bucket = open.get(&key).copied().filter(fits).unwrap_or(layout.buckets.len());
             if bucket == layout.buckets.len() {
@@ -140,20 +150,21 @@ impl Layout {
                 layout.buckets.push(Bucket {
                     dtype: param.dtype,
                     params: Vec::new(),
-                    cut: (settings.stage > 0 && !persistent).then_some(settings.layout),
+                    cut,
                     kept,
                     gather: join(false),
                     fp8_gather: fp8.then(|| join(true)),
                     frozen: param.frozen,
                     gathered_len: 0,
                     shard_len: 0,
+                    blocks: 0,
                 });
             }
             let Bucket { gathered_len, params, .. } = &mut layout.buckets[bucket];
-            let offset = gathered_len.next_multiple_of(ALIGN / param.dtype.size());
+            let offset = gathered_len.next_multiple_of(grain.max(ALIGN / param.dtype.size()));
             *gathered_len = offset + numel;
             params.push(index);
-            layout.places.push(Place { unit, bucket, offset, start: offset, owner: 0 });
+            layout.places.push(Place { unit, bucket, offset, start: offset, owner: 0, block: 0 });
         }
         layout.assign_owners();
         (0..layout.buckets.len()).for_each(|bucket| layout.fill_shards(bucket, fabric));
@@ -184,25 +195,43 @@ impl Layout {
     }
 
     fn fill_shards(&mut self, bucket: usize, fabric: Fabric) {
-        let bucket = &mut self.buckets[bucket];
+        let (bucket, grain) = (&mut self.buckets[bucket], self.moments.grain());
         let Some(cut) = bucket.cut else {
-            bucket.shard_len = bucket.gathered_len;
+            (bucket.shard_len, bucket.blocks) =
+                (bucket.gathered_len, bucket.gathered_len.div_ceil(CODE_BLOCK));
             return;
         };
-        let (mut ends, aligns) = (HashMap::<usize, usize>::new(), fabric == Fabric::Accelerators);
+        let (mut ends, aligns) =
+            (HashMap::<usize, [usize; 2]>::new(), fabric == Fabric::Accelerators);
         for &param in &bucket.params {
             let (numel, place) = (self.params[param].numel(), &mut self.places[param]);
-            let end = ends.entry(place.owner).or_default();
+            let [end, blocks] = ends.entry(place.owner).or_default();
             // The joined shards are then the gathered buffer, with nothing to copy out.
-            *end = if aligns && cut == LayoutKind::Flat { place.offset } else { *end };
-            place.start = *end;
-            *end += if cut == LayoutKind::Tensor { numel.div_ceil(self.mesh.shard) } else { numel };
+            *end =
+                if (aligns || grain > 1) && cut == LayoutKind::Flat { place.offset } else { *end };
+            (place.start, place.block) = (*end, *blocks);
+            *end += match cut {
+                LayoutKind::Tensor => numel.div_ceil(self.mesh.shard).next_multiple_of(grain),
+                _ => numel,
+            };
+            *blocks += numel.div_ceil(CODE_BLOCK);
         }
-        let longest = ends.into_values().max().unwrap_or(0);
-        bucket.shard_len =
-            if cut == LayoutKind::Flat { longest.div_ceil(self.mesh.shard) } else { longest };
-        if aligns && cut != LayoutKind::Whole {
-            bucket.shard_len = bucket.shard_len.next_multiple_of(SHARD_ALIGN);
+        let [longest, blocks] =
+            [0, 1].map(|of| ends.values().map(|end| end[of]).max().unwrap_or(0));
+        if cut == LayoutKind::Whole {
+            (bucket.shard_len, bucket.blocks) = (longest, blocks);
+            return;
+        }
+        let len = if cut == LayoutKind::Flat { longest.div_ceil(self.mesh.shard) } else { longest };
+        bucket.shard_len = len.next_multiple_of(grain.max(if aligns { SHARD_ALIGN } else { 1 }));
+        bucket.blocks = bucket.shard_len.div_ceil(CODE_BLOCK);
+    }
+
+    /// Where `rank`'s piece of `param` starts among the blocks of 8-bit codes of its shard.
+    pub fn first_block(&self, param: usize, rank: usize) -> usize {
+        match self.bucket_of(param).cut {
+            Some(LayoutKind::Whole) => self.places[param].block,
+            _ => self.piece(param, rank).at / CODE_BLOCK,
         }
     }
 
@@ -222,7 +251,7 @@ impl Layout {
             Some(LayoutKind::Whole) if rank == place.owner => unpadded(0..numel, place.start),
             Some(LayoutKind::Whole) => unpadded(0..0, 0),
             Some(LayoutKind::Tensor) => {
-                let len = numel.div_ceil(self.mesh.shard);
+                let len = numel.div_ceil(self.mesh.shard).next_multiple_of(self.moments.grain());
                 let cut = |rank: usize| (rank * len).min(numel);
                 Piece { range: cut(rank)..cut(rank + 1), at: place.start, padded_len: len }
             }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
 use zeroshard_kernels::Dtype;
 
 use super::Fabric;
 
 /// One parameter. A tied weight appears once, under its first name.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Param {
     /// Its dotted path in the model.
     pub name: String,
@@ -23,6 +24,26 @@ pub struct Param {
     pub persistent: bool,
     /// Whether it is the weight of an FP8 layer.
     pub fp8: bool,
+    /// Whether its optimizer needs all of it on one rank, in any layout.
+    pub whole: bool,
+    /// What it really is, if the engine holds only its bytes.
+    pub raw: Option<Raw>,
+}
+
+/// A frozen parameter that is quantized, or of a dtype that can't train.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Raw {
+    /// The format of its elements.
+    pub dtype: safetensors::Dtype,
+    /// Its shape in them.
+    pub shape: Vec<usize>,
+}
+
+impl Raw {
+    /// Its bytes. A shape that overflows gives a number that no parameter has.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().fold(self.dtype.bitsize(), |bits, &len| bits.saturating_mul(len)) / 8
+    }
 }
 
 impl Param {
@@ -97,8 +118,7 @@ mod tests {
             dtype: Dtype::F32,
             group: Some(0),
             frozen: false,
-            persistent: false,
-            fp8: false,
+            ..Param::default()
         };
         find_units(&params.iter().map(param).collect::<Vec<_>>(), fabric)
     }

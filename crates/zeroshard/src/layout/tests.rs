@@ -14,7 +14,7 @@ fn params() -> impl Strategy<Value = Vec<Param>> {
     prop::collection::vec((0..4usize, shape, dtype, rare(), rare()), 0..24).prop_map(|params| {
         let param = |(index, (layer, shape, dtype, frozen, persistent))| {
             let name = format!("layers.{layer}.fc.{index}");
-            Param { name, shape, dtype, group: Some(0), frozen, persistent, fp8: false }
+            Param { name, shape, dtype, group: Some(0), frozen, persistent, ..Param::default() }
         };
         params.into_iter().enumerate().map(param).collect()
     })

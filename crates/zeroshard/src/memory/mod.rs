@@ -7,6 +7,8 @@ mod limits;
 pub mod plan;
 mod traffic;
 
+use zeroshard_kernels::{Hyper, Rule};
+
 pub use self::budget::Headroom;
 pub(crate) use self::budget::{Claim, refusal};
 use crate::config::{Offload, Settings};
@@ -111,6 +113,15 @@ pub(crate) struct Job<'a> {
     pub updaters: &'a [Option<&'a Updater>],
 }
 
+impl Job<'_> {
+    /// The parameters that Muon trains.
+    fn muon_params(&self) -> impl Iterator<Item = (usize, Hyper)> {
+        let hypers =
+            self.updaters.iter().enumerate().filter_map(|(p, u)| Some((p, u.as_ref()?.hyper()?)));
+        hypers.filter(|(_, hyper)| matches!(hyper.rule, Rule::Muon { .. }))
+    }
+}
+
 impl MemoryReport {
     /// The training state on this rank, wherever it is: weights, masters, gradients and moments.
     pub fn total(&self) -> usize {
@@ -147,17 +158,17 @@ impl MemoryReport {
                     own.weights += own.put(&host, piece * size);
                 }
             }
-            for State { name, dtype } in State::all(param, updaters[index]) {
-                own.unsharded += numel * dtype.size();
+            for State { name, format } in State::all(param, updaters[index], layout.moments) {
+                own.unsharded += format.bytes(numel);
                 let bytes =
-                    own.put(for_state, if name == WEIGHT { 0 } else { piece * dtype.size() });
+                    own.put(for_state, if name == WEIGHT { 0 } else { format.bytes(piece) });
                 *match name {
                     MASTER => &mut own.masters,
                     GRAD => &mut own.gradients,
                     _ => &mut own.moments,
                 } += bytes;
                 if name == GRAD && runner.holds(settings, accumulation) {
-                    own.gradients += own.put(&Offload::None, numel * dtype.size());
+                    own.gradients += own.put(&Offload::None, format.bytes(numel));
                 }
             }
         }

@@ -7,7 +7,7 @@ use super::{Job, MemoryReport};
 use crate::config::Settings;
 use crate::error::Result;
 use crate::layout::{Layout, Param};
-use crate::numerics::Updater;
+use crate::numerics::{Updater, muon};
 
 /// What the fullest rank of a job needs.
 #[derive(Clone, Debug)]
@@ -59,7 +59,21 @@ impl Job<'_> {
             report.device += bytes;
             report.peak += bytes;
         }
+        let bytes = self.for_muon();
+        (report.buffers, report.device) = (report.buffers + bytes, report.device + bytes);
+        report.peak += bytes;
         report
+    }
+
+    /// A rank's matrices of one batch: whole and on their way, and twice more for the largest.
+    fn for_muon(&self) -> usize {
+        let params =
+            Vec::from_iter(self.muon_params().map(|(param, _)| &self.layout.params[param]));
+        let matrix = |param: &&Param| muon::matrix_shape(&param.shape).iter().product::<usize>();
+        let (largest, all) =
+            (params.iter().map(matrix).max(), params.iter().map(|p| p.numel()).sum::<usize>());
+        let batch = all.div_ceil(self.layout.mesh.size()).min(muon::BATCH);
+        largest.map_or(0, |largest| 4 * (2 * batch.max(largest) + 2 * largest))
     }
 
     /// The unit in use, the one before it, and those that the torch executor gathers ahead.

@@ -86,6 +86,13 @@ impl Job<'_> {
                 add(2.0, bucket.shard_len, size, mesh.replicate, mesh.shard);
             }
         }
+        // Muon's matrices go to one rank each, and their updates to every owner.
+        let elements = self.muon_params().map(|(param, _)| self.layout.params[param].numel());
+        if let bytes @ 1.. = 4 * elements.sum::<usize>() {
+            let (ranks, copies) = (mesh.size(), mesh.replicate + usize::from(mesh.shard > 1));
+            let bytes = (bytes * copies) as f64 / (2 * ranks) as f64;
+            all.push(Traffic { count: 2.0, bytes, ranks, stride: 1 });
+        }
         all
     }
 }

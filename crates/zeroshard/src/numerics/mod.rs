@@ -1,8 +1,9 @@
-//! The arithmetic around a step: loss scales, FP8 scales, and what updates each group.
+//! The arithmetic around a step: loss scales, FP8 scales, Muon, and what updates each group.
 //!
-//! May import: `config`.
+//! May import: `config`, `layout`.
 
 pub mod fp8;
+pub mod muon;
 mod norm;
 mod scaler;
 mod updater;

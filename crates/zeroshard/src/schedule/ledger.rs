@@ -145,6 +145,14 @@ impl Ledger {
         (self.last[param], self.present[param]) = (None, false);
     }
 
+    /// Ends the window, but keeps its gradients for the next. Returns their parameters.
+    pub fn carry(&mut self) -> Vec<usize> {
+        let present = self.close();
+        self.restore(&present);
+        self.spent.clear();
+        present
+    }
+
     /// Ends the window, and returns the parameters that have a gradient.
     pub fn close(&mut self) -> Vec<usize> {
         let present = self.params();

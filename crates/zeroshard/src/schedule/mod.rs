@@ -15,6 +15,7 @@ mod script;
 mod scripts;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod window;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -29,6 +30,7 @@ pub use self::queries::Edit;
 pub(crate) use self::queries::{Answering, Edits, Query, Standing};
 use self::script::Need;
 use self::scripts::{Note, PassId, Scripts};
+pub(crate) use self::turns::OpenStep;
 pub(crate) use self::window::Share;
 pub use self::window::Weight;
 use crate::error::{Error, Result};

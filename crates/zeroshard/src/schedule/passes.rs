@@ -10,6 +10,7 @@ use super::ledger::{Ledger, Sums};
 use super::queries::{Edit, Standing};
 use super::residency::Residency;
 use super::scripts::PassId;
+use super::turns::Turns;
 use super::window::{Share, Weight, Window};
 use super::{Command, Event, Hold, Todo};
 use crate::error::Result;
@@ -60,6 +61,7 @@ pub(crate) struct Passes {
     pub layout: Arc<Layout>,
     pub policy: Policy,
     pub window: Window,
+    pub turns: Turns,
     pub ledger: Ledger,
     pub residency: Residency,
     /// Which parameters the optimizer has. The gradients of the others are dropped.
@@ -83,6 +85,7 @@ impl Passes {
             layout: Arc::clone(layout),
             policy,
             window: Window::new(policy.accumulation),
+            turns: Turns::default(),
             ledger: Ledger::new(layout.params.len()),
             residency: Residency::new(layout),
             trained: layout.params.iter().map(|param| param.group.is_some()).collect(),
@@ -130,6 +133,7 @@ impl Passes {
     /// Forgets the window's gradients. All ranks must have met.
     pub fn drop_window(&mut self) {
         self.window.reset();
+        self.turns = Turns::default();
         self.held.fill(false);
         self.overflowed = false;
         self.ledger.close();

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use zeroshard_comm::{Memory, Result};
-use zeroshard_kernels::{Cpu, Dtype, Floats, FloatsMut, MOMENTS};
+use zeroshard_kernels::{CODE_BLOCK, Cpu, Dtype, Floats, Format, MOMENTS};
 
 pub use self::buffer::Region;
 pub(crate) use self::buffer::Source;
@@ -73,7 +73,7 @@ impl Store {
             Self { layout: Arc::clone(layout), rank, access, folders, buffers, stream, active };
         let mut used = BTreeMap::<_, Vec<bool>>::new();
         for ((param, place), &updater) in layout.params.iter().zip(&layout.places).zip(updaters) {
-            for State { name, .. } in State::all(param, updater) {
+            for State { name, .. } in State::all(param, updater, layout.moments) {
                 let unused = || vec![false; layout.buckets.len()];
                 used.entry(name).or_insert_with(unused)[place.bucket] = true;
             }
@@ -96,7 +96,12 @@ impl Store {
         let folder = &self.folders[usize::from(!is_weight)];
         let on_disk =
             |bucket: usize| folder.is_some() && !(is_weight && layout.buckets[bucket].kept);
-        let size = |bucket: usize| self.dtype(layout.buckets[bucket].params[0], name).size();
+        let bytes = |bucket: usize, len: usize| match self
+            .format(layout.buckets[bucket].params[0], name)
+        {
+            codes @ Format::Codes { .. } => codes.bytes(CODE_BLOCK * layout.buckets[bucket].blocks),
+            floats => floats.bytes(len),
+        };
         let is_shared = self.access.shared && is_weight || self.access.rescued;
         // What is shared is laid out alike on every rank, so that each can find the others'.
         let len = |bucket: usize| match is_weight {
@@ -105,12 +110,12 @@ impl Store {
             false if is_shared => layout.buckets[bucket].shard_len,
             false => layout.shard_len(bucket, self.rank),
         };
-        let sizes: Vec<_> = buckets().map(|bucket| size(bucket) * len(bucket)).collect();
+        let sizes: Vec<_> = buckets().map(|bucket| bytes(bucket, len(bucket))).collect();
         let idle = |bucket| if is_weight { on_disk(bucket) } else { !used(bucket) };
         let (places, total) = Buffer::place(&sizes, idle);
         let reserved = buckets().filter(|&bucket| on_disk(bucket) && used(bucket)).map(|bucket| {
             let start = places[bucket].start;
-            start..start + size(bucket) * layout.shard_len(bucket, self.rank)
+            start..start + bytes(bucket, layout.shard_len(bucket, self.rank))
         });
         let (reserved, pooled) = (Vec::from_iter(reserved), !is_shared);
         let extent = folder.as_ref().map(|folder| Extent::new(folder, total, &reserved, pooled));
@@ -149,8 +154,8 @@ impl Store {
         if name == MASTER && !has_master { WEIGHT } else { name }
     }
 
-    fn dtype(&self, param: usize, name: &'static str) -> Dtype {
-        State::of(&self.layout.params[param], name).dtype
+    pub fn format(&self, param: usize, name: &'static str) -> Format {
+        State::of(&self.layout.params[param], name, self.layout.moments).format
     }
 
     /// The elements of this rank's piece of `param`.
@@ -169,10 +174,18 @@ impl Store {
     ) -> Range<usize> {
         let (place, piece) = (self.layout.places[param], self.layout.piece(param, rank));
         let gathered = name == WEIGHT && self.is_viewed(place.bucket);
-        let at = if gathered { place.offset + piece.range.start } else { piece.at };
-        let size = self.dtype(param, name).size();
-        let start = self.buffers[name].buckets[place.bucket].0.start + at * size;
-        start + elements.start * size..start + elements.end * size
+        let format = self.format(param, name);
+        let at = match format {
+            Format::Codes { .. } => CODE_BLOCK * self.layout.first_block(param, rank),
+            _ if gathered => place.offset + piece.range.start,
+            _ => piece.at,
+        };
+        let (start, span) = (
+            self.buffers[name].buckets[place.bucket].0.start,
+            format.span(&(at + elements.start..at + elements.end)),
+        );
+        // An empty piece may start past the end of its shard.
+        if elements.is_empty() { start..start } else { start + span.start..start + span.end }
     }
 
     /// Where this rank's shard of `bucket` is in the buffer `name`.
@@ -198,16 +211,16 @@ impl Store {
         mut change: impl FnMut(Range<usize>, &mut [u8]),
     ) -> Result<()> {
         self.add(name, |_| false)?;
-        let (bytes, size) =
-            (self.bytes(param, name, self.rank, elements), self.dtype(param, name).size());
+        let (bytes, format) =
+            (self.bytes(param, name, self.rank, elements), self.format(param, name));
         let buffer = self.buffers.get_mut(name).expect("it was just added");
         let Some((file, bytes)) = buffer.on_disk(self.layout.places[param].bucket, &bytes) else {
             change(0..elements.len(), &mut buffer.memory.bytes_mut()[bytes]);
             return Ok(());
         };
         chunks(elements.len(), CHUNK).try_for_each(|part| {
-            let start = bytes.start + part.start * size;
-            let copy = &mut self.stream.scratch()[..part.len() * size];
+            let start = bytes.start + format.bytes(part.start);
+            let copy = &mut self.stream.scratch()[..format.bytes(part.len())];
             if !fresh {
                 file.read(start, copy)?;
             }
@@ -216,25 +229,47 @@ impl Store {
         })
     }
 
-    /// This rank's piece of `param` as it is stored, if that is in memory.
+    /// This rank's piece of `param` as it is stored, if that is as floats in memory.
     pub fn view(&self, param: usize, name: &'static str) -> Option<Floats<'_>> {
         let name = *self.buffers.get_key_value(self.resolve(param, name))?.0;
-        match self.source(param, name, &(0..self.len(param))) {
-            Source::Memory(bytes) => Some(Floats::new(self.dtype(param, name), bytes)),
+        match (self.source(param, name, &(0..self.len(param))), self.format(param, name)) {
+            (Source::Memory(bytes), Format::Floats(dtype)) => Some(Floats::new(dtype, bytes)),
             _ => None,
         }
     }
 
     /// This rank's piece of `param`, in fp32. State that was never written is zero.
     pub fn read(&self, param: usize, name: &'static str) -> Result<Vec<f32>> {
-        let (name, mut values) = (self.resolve(param, name), vec![0.0; self.len(param)]);
-        if self.buffers.contains_key(name) {
-            let source = self.source(param, name, &(0..values.len()));
-            source.in_parts(self.dtype(param, name), |at, part| {
-                Cpu::best().cast(part, (&mut values[at..at + part.numel()]).into());
-            })?;
+        let mut values = vec![0.0; self.len(param)];
+        self.read_into((param, name), 0, &mut values).map(|()| values)
+    }
+
+    /// The same for some `values` of the piece, from its element `first` on.
+    pub fn read_into(
+        &self,
+        (param, name): (usize, &'static str),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let name = self.resolve(param, name);
+        if !self.buffers.contains_key(name) {
+            values.fill(0.0);
+            return Ok(());
         }
-        Ok(values)
+        let format = self.format(param, name);
+        let elements = format.block_start(first)..first + values.len();
+        let source = self.source(param, name, &elements);
+        if let Format::Floats(dtype) = format {
+            return source.in_parts(dtype, |at, part| {
+                Cpu::best().cast(part, (&mut values[at..at + part.numel()]).into());
+            });
+        }
+        let (mut codes, mut all) =
+            (vec![0; format.bytes(elements.len())], vec![0.0; elements.len()]);
+        source.read(0, &mut codes)?;
+        Cpu::best().decode(format, &codes, &mut all);
+        values.copy_from_slice(&all[first - elements.start..]);
+        Ok(())
     }
 
     /// The whole of a weight that the model [views](Self::is_viewed), in fp32.
@@ -252,13 +287,14 @@ impl Store {
     pub fn amax(&self, param: usize) -> Result<f32> {
         let (source, mut bits) = (self.source(param, WEIGHT, &(0..self.len(param))), 0);
         // Magnitudes are in the order of their bits, with NaN above all.
-        source.in_parts(self.dtype(param, WEIGHT), |_, part| {
+        source.in_parts(self.layout.params[param].dtype, |_, part| {
             bits = Cpu::best().amax(part).to_bits().max(bits);
         })?;
         Ok(f32::from_bits(bits))
     }
 
-    /// Overwrites this rank's piece of `param` from its element `at` on. Weights follow a master.
+    /// Overwrites this rank's piece of `param` from its element `at` on, which for codes must start a
+    /// block. Weights follow a master.
     pub fn write(
         &mut self,
         param: usize,
@@ -280,9 +316,9 @@ impl Store {
         at: usize,
         values: Floats<'_>,
     ) -> Result<()> {
-        let (dtype, end) = (self.dtype(param, name), self.len(param).min(at + values.numel()));
+        let (format, end) = (self.format(param, name), self.len(param).min(at + values.numel()));
         self.modify((param, name), &(at..end), true, |part, target| {
-            Cpu::best().cast(values.slice(part), FloatsMut::new(dtype, target));
+            Cpu::best().encode(format, values.slice(part), target);
         })
     }
 }

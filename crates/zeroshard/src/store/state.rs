@@ -1,6 +1,6 @@
 //! The names and formats of what a rank keeps for a parameter.
 
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Dtype, Format, Precision};
 
 use crate::layout::Param;
 use crate::numerics::Updater;
@@ -16,21 +16,26 @@ pub const GRAD: &str = "grad";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct State {
     pub name: &'static str,
-    pub dtype: Dtype,
+    pub format: Format,
 }
 
 impl State {
-    pub fn of(param: &Param, name: &'static str) -> Self {
-        Self { name, dtype: if name == WEIGHT { param.dtype } else { Dtype::F32 } }
+    pub fn of(param: &Param, name: &'static str, moments: Precision) -> Self {
+        let format = match name {
+            WEIGHT => Format::Floats(param.dtype),
+            MASTER | GRAD => Format::Floats(Dtype::F32),
+            _ => moments.of(name),
+        };
+        Self { name, format }
     }
 
     /// All the state of `param`. It has only its weights, unless an `updater` trains it.
-    pub fn all(param: &Param, updater: Option<&Updater>) -> Vec<Self> {
+    pub fn all(param: &Param, updater: Option<&Updater>, moments: Precision) -> Vec<Self> {
         let mut names = vec![WEIGHT];
         if let Some(updater) = updater {
             names.extend((param.dtype != Dtype::F32).then_some(MASTER));
             names.extend([GRAD].iter().chain(updater.moments()));
         }
-        names.into_iter().map(|name| Self::of(param, name)).collect()
+        names.into_iter().map(|name| Self::of(param, name, moments)).collect()
     }
 }

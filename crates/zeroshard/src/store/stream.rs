@@ -20,6 +20,8 @@ pub(crate) const STREAM_BYTES: usize = DEPTH * OPERANDS * OPERAND_BYTES;
 pub(super) struct Chunk {
     /// The parameter's position in the caller's list.
     pub item: usize,
+    /// The place of the first element in the parameter.
+    pub start: usize,
     pub transfers: [Option<Transfer>; OPERANDS],
 }
 

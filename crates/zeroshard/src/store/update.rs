@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use zeroshard_comm::Result;
-use zeroshard_kernels::{Cpu, Dtype, FloatsMut, Shard, Squares, Step};
+use zeroshard_kernels::{Cpu, Dtype, FloatsMut, Moment, Precision, Shard, Squares, Step};
 
 use super::buffer::Buffer;
 use super::stream::{CHUNK, Chunk, OPERANDS, Scratch, Transfer};
@@ -62,6 +62,29 @@ impl Store {
         self.visit(self.items(steps, true), |item, shard| Cpu::best().update(&steps[item].1, shard))
     }
 
+    /// Advances Muon's momentum.
+    pub fn advance_momentum(&mut self, steps: &[(usize, Step)]) -> Result<()> {
+        self.visit(self.items(steps, false), |item, shard| {
+            Cpu::best().update(&steps[item].1, shard)
+        })
+    }
+
+    /// Makes some `elements` of this rank's piece of a master `shrink * master - rate * update`.
+    pub fn descend(
+        &mut self,
+        param: usize,
+        elements: &Range<usize>,
+        [shrink, rate]: [f32; 2],
+        updates: &[f32],
+    ) -> Result<()> {
+        self.modify((param, self.resolve(param, MASTER)), elements, false, |part, bytes| {
+            let masters = bytemuck::cast_slice_mut::<_, f32>(bytes).iter_mut();
+            masters
+                .zip(&updates[part])
+                .for_each(|(master, u)| *master = *master * shrink - rate * u);
+        })
+    }
+
     fn items(&self, steps: &[(usize, Step)], updates: bool) -> Vec<(usize, Operands)> {
         let operands =
             |param, step: &Step| self.operands(param, step.hyper.rule.moments(), updates);
@@ -96,7 +119,7 @@ impl Store {
         let Self { buffers, stream, layout, .. } = self;
         let mut work = |chunk: &Chunk, scratch: Option<&mut Scratch<'_>>| {
             let dtype = layout.params[items[chunk.item].0].dtype;
-            work(chunk.item, shard(buffers, chunk, dtype, scratch));
+            work(chunk.item, shard(buffers, chunk, (dtype, layout.moments), scratch));
         };
         if streams {
             return stream.run(parts, |chunk, scratch| work(chunk, Some(scratch)));
@@ -121,7 +144,11 @@ impl Store {
                 };
             Some(Transfer { name, file, bytes, reads, writes })
         });
-        Chunk { item, transfers }
+        Chunk {
+            item,
+            start: self.layout.piece(*param, self.rank).range.start + elements.start,
+            transfers,
+        }
     }
 }
 
@@ -129,7 +156,7 @@ impl Store {
 fn shard<'a>(
     buffers: &'a mut BTreeMap<&'static str, Buffer>,
     chunk: &Chunk,
-    dtype: Dtype,
+    (dtype, precision): (Dtype, Precision),
     scratch: Option<&'a mut Scratch<'_>>,
 ) -> Shard<'a> {
     let mut memories: BTreeMap<_, _> =
@@ -142,12 +169,17 @@ fn shard<'a>(
             None => &mut memories.remove(name)?.bytes_mut()[bytes.clone()],
         })
     });
-    let [master, grad, first, second] = [master, grad, first, second]
-        .map(|bytes| bytes.map(bytemuck::cast_slice_mut).unwrap_or_default());
+    let [master, grad] =
+        [master, grad].map(|bytes| bytes.map(bytemuck::cast_slice_mut).unwrap_or_default());
+    let moment = |operand: usize, bytes: Option<&'a mut [u8]>| {
+        let name = chunk.transfers[operand].as_ref().map_or("", |transfer| transfer.name);
+        Moment { format: precision.of(name), bytes: bytes.unwrap_or_default() }
+    };
     Shard {
+        start: chunk.start,
         master,
         grad,
-        moments: [first, second],
+        moments: [moment(2, first), moment(3, second)],
         weights: weights.map(|w| FloatsMut::new(dtype, w)),
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Version 1 is `mlp` with `extras`, after 3 steps in fp16 on 2 ranks at stage 3. Version 2 is `mlp`
 //! in bf16 on 2 ranks at stage 3, after 2 steps and 1 of the next step's 3 micro-steps.
+//! Version 3 comes from PyTorch, and `tests/test_old_checkpoints.py` loads it.
 
 use std::fs;
 use std::path::Path;
@@ -48,6 +49,13 @@ fn version_2_loads_with_its_window() {
         }
         assert_eq!(state(&engine), state(&trained(world, &config, 3)));
     });
+}
+
+#[test]
+fn version_3_is_whole() {
+    let mut checkpoint = Checkpoint::open(&Path::new(FOLDER).with_file_name("version-3")).unwrap();
+    checkpoint.verify(&Progress::default()).unwrap();
+    assert_eq!(checkpoint.manifest.version, 3);
 }
 
 #[test]

@@ -65,7 +65,7 @@ pub fn engine(world: &World, config: &Config, specs: &[Spec], seed: usize) -> En
     let dtype = config.settings().precision;
     let param = |(index, (name, shape, frozen)): (usize, &Spec)| {
         let (name, shape, group) = (name.clone(), shape.clone(), Some(index % 2));
-        Param { name, shape, dtype, group, frozen: *frozen, persistent: false, fp8: false }
+        Param { name, shape, dtype, group, frozen: *frozen, ..Param::default() }
     };
     let updaters = match config.settings().optimizer {
         Some(Choice::BuiltIn(base)) => {

@@ -22,11 +22,15 @@ proptest! {
     fn any_model_loads_bit_for_bit_at_any_world_size_stage_and_layout(
         params in vec((vec(0..9_usize, 0..4), prop::bool::weighted(0.2)), 1..8),
         precision in select(&["fp32", "bf16", "fp16"][..]),
+        moments in select(&["fp32", "bf16", "8bit"][..]),
         (from, to, async_save) in (shape(), shape(), any::<bool>()),
     ) {
         let spec = |(n, (shape, frozen))| (format!("{}.{n}.weight", n / 3), shape, frozen);
         let specs: Vec<Spec> = params.into_iter().enumerate().map(spec).collect();
         let folder = tempdir().unwrap();
+        let config = |stage, layout, precision| {
+            config(stage, layout, precision).with("zeroshard.optimizer_state", moments).unwrap()
+        };
         let (saved, later) = on_ranks(from.0, |world| {
             let mut engine = engine(world, &config(from.1, from.2, precision), &specs, 0);
             train(&mut engine, 3);

@@ -28,8 +28,7 @@ pub fn params(sizes: impl IntoIterator<Item = (usize, Dtype)>) -> Vec<Param> {
         dtype,
         group: Some(0),
         frozen: false,
-        persistent: false,
-        fp8: false,
+        ..Param::default()
     };
     sizes.into_iter().enumerate().map(param).collect()
 }

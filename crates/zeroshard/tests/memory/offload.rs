@@ -74,8 +74,9 @@ fn no_stage_layout_or_device_changes_a_bit() {
 
 #[test]
 fn no_optimizer_changes_a_bit() {
-    for name in ["SGD", "Adagrad", "Lion", "Lamb"] {
-        let keys = [("optimizer.type", json!(name))];
+    let full = ["SGD", "Adagrad", "Lion", "Lamb"].map(|name| (name, "fp32"));
+    for (name, state) in full.into_iter().chain([("AdamW", "8bit"), ("Lamb", "bf16")]) {
+        let keys = [("optimizer.type", json!(name)), ("zeroshard.optimizer_state", json!(state))];
         assert_eq!(run(2, 3, NVME, &keys), run(2, 3, NONE, &keys), "{name}");
     }
 }

@@ -38,8 +38,7 @@ impl Run {
             dtype,
             group: trained.then_some(0),
             frozen: !trained,
-            persistent: false,
-            fp8: false,
+            ..Param::default()
         };
         let params = [
             ("0.fc.bias", 3, Dtype::F32),

@@ -1,7 +1,9 @@
 //! The rows of the keys that have an effect, apart from optimizers' and schedules' parameters.
 
-use super::{COUNT, Key, POSITIVE, key, section};
-use crate::config::kind::Kind::{self, Flag, Name, Number, Size, Text, Whole, Word};
+use super::{COUNT, Key, POSITIVE, ignored, key, section};
+use crate::config::kind::Kind::{
+    self, Any, Flag, Name, Number, OpenSection, Size, Text, Whole, Word,
+};
 use crate::config::kind::{NON_NEGATIVE, Range};
 
 const BATCH: Kind = Whole(1, u32::MAX as u64);
@@ -55,6 +57,10 @@ pub static KEYS: &[Key] = &[
     key("fp16.min_loss_scale", Number(NON_NEGATIVE), "1", "The lowest dynamic scale."),
     section("bf16").old(&["bfloat16"]).switch("bf16.enabled", OFF_ON),
     key("bf16.enabled", Flag, "false", "Compute in bf16."),
+    key("torch_autocast", OpenSection, "", "").switch("torch_autocast.enabled", OFF_ON),
+    key("torch_autocast.enabled", Flag, "false", "Forward runs under [`torch.autocast`](pytorch.md#sixteen-bits)."),
+    key("torch_autocast.dtype", Text, "bf16", "Its dtype: bf16, or fp16 with a loss scale."),
+    ignored("torch_autocast.lower_precision_safe_modules", Any),
     section("data_types"),
     key("communication_data_type", Text, "fp32",
         "The format in which the torch executor sums gradients over the ranks: fp32, bf16 or fp16."),
@@ -107,6 +113,8 @@ pub static KEYS: &[Key] = &[
     key("zeroshard.shard_size", POSITIVE, "all ranks",
         "State is cut over this many neighbouring ranks, and [copied](machines.md#hybrid-sharding) across such groups.")
         .needs_stage(1),
+    key("zeroshard.optimizer_state", Word(&["fp32", "bf16", "8bit"]), "fp32",
+        "How the built-in optimizers [keep their moments](optimizers.md#small-moments)."),
     key("zeroshard.pack", Flag, "true",
         "With the `tensor` layout, a unit's pieces travel together."),
     key("zeroshard.transport", Word(&["auto", "shm", "torch", "mpi"]), "auto",

@@ -1,15 +1,16 @@
 //! The rows of the built-in optimizers' and schedules' parameters. The first row that applies wins.
 
 use super::{COUNT, Key, POSITIVE, ignored, key, refused};
-use crate::config::kind::Kind::{self, Betas, Flag, Number, PerGroup, Word};
+use crate::config::kind::Kind::{self, Betas, Flag, Number, PerGroup, Whole, Word};
 use crate::config::kind::{BETA, FRACTION, NON_NEGATIVE, Range};
 
-pub const OPTIMIZERS: &[&str] = &["Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb"];
+pub const OPTIMIZERS: &[&str] = &["Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb", "Muon"];
 pub const SCHEDULES: &[&str] =
     &["WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"];
 
 const ADAMS: &[&str] = &["Adam", "AdamW"];
 const ADAMS_AND_LAMB: &[&str] = &["Adam", "AdamW", "Lamb"];
+const MUON: &[&str] = &["Muon"];
 const WARMUPS: &[&str] = &["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"];
 const BOUNDED_WARMUPS: &[&str] = &["WarmupLR", "WarmupDecayLR"];
 const CYCLE: &[&str] = &["OneCycle"];
@@ -53,6 +54,27 @@ pub static KEYS: &[Key] = &[
     key("optimizer.params.max_coeff", NUMBER, "10", "The highest trust ratio.").only(&["Lamb"]),
     key("optimizer.params.eps_inside_sqrt", Flag, "false", "Add `eps` before taking the root.")
         .only(&["Lamb"]),
+    key("optimizer.params.lr", NUMBER, "each half's own", "The rate of both Muon and its Adam.")
+        .only(MUON),
+    key("optimizer.params.muon_lr", NUMBER, "`lr`, or else 0.02",
+        "The rate of matrices without \"embed\" or \"lm_head\" in their name.").only(MUON),
+    key("optimizer.params.adam_lr", NUMBER, "`lr`, or else 3e-4", "Adam's rate, for the rest.")
+        .only(MUON),
+    key("optimizer.params.momentum", Number(BETA), "0.95", "Muon's momentum.").only(MUON),
+    key("optimizer.params.nesterov", Flag, "true", "Nesterov momentum.").only(MUON),
+    key("optimizer.params.ns_method", Word(&["gram", "standard"]), "gram",
+        "The form of the Newton-Schulz iteration. They differ in speed and rounding.").only(MUON),
+    key("optimizer.params.ns_steps", Whole(0, 99), "5", "Its steps.").only(MUON),
+    key("optimizer.params.ns_coefficients", PerGroup(Range(|_| true, "a number")),
+        "[3.4445, -4.775, 2.0315]", "Its three coefficients, for all groups.").only(MUON),
+    key("optimizer.params.adjust_lr_fn", Word(&["original", "match_rms_adamw", "spectral_unclamped"]),
+        "original", "How a matrix's shape scales its rate, as in PyTorch.").only(MUON),
+    key("optimizer.params.betas", Betas, "[0.9, 0.95]", "Adam's.").only(MUON),
+    key("optimizer.params.eps", NUMBER, "1e-10", "Adam's.").only(MUON),
+    key("optimizer.params.adam_w_mode", Flag, "true", "Adam decouples the weight decay.").only(MUON),
+    ignored("optimizer.params.torch_adam", Flag).only(MUON),
+    refused("optimizer.params.per_head_muon", Flag, "false",
+        "remove it, or give each head a matrix of its own in a stacked weight").only(MUON),
     ignored("optimizer.params.adam_w_mode", Flag).only(&["AdamW"]),
     ignored("optimizer.params.fused", Flag).only(OPTIMIZERS),
     ignored("optimizer.params.foreach", Flag).only(OPTIMIZERS),
@@ -61,11 +83,11 @@ pub static KEYS: &[Key] = &[
     refused("optimizer.params.max_grad_norm", NUMBER, "0",
         "move the value to gradient_clipping at the top level"),
     refused("optimizer.params.amsgrad", Flag, "false", "remove it, or use Adam or AdamW")
-        .only(&["SGD", "Adagrad", "Lion", "Lamb"]),
+        .only(&["SGD", "Adagrad", "Lion", "Lamb", "Muon"]),
     refused("optimizer.params.maximize", Flag, "false", "remove it and negate the loss")
-        .only(&["Lion", "Lamb"]),
+        .only(&["Lion", "Lamb", "Muon"]),
     refused("optimizer.params.fp32_optimizer_states", Flag, "true",
-        "remove it, as moments are always fp32").only(OPTIMIZERS),
+        "remove it and set zeroshard.optimizer_state").only(OPTIMIZERS),
 
     key("scheduler.params.warmup_num_steps", COUNT, "1000",
         "The length of the warm-up; less than 2 counts as 2.").only(WARMUPS),

@@ -5,7 +5,7 @@ use crate::config::kind::Kind::{Flag, OpenSection, OptIn, OptOut, Word};
 
 const USE_16_BIT: &str = "remove it and set bf16.enabled or fp16.enabled";
 const USE_STAGE_3: &str = "remove it and shard the model with zero_optimization.stage 3";
-const ALWAYS_FP32: &str = "remove it, as master weights, summed gradients and moments are fp32";
+const ALWAYS_FP32: &str = "remove it, as master weights and summed gradients are fp32";
 const UNQUANTIZED: &str = "remove it to train without quantization";
 const IN_THE_LOADER: &str = "remove it and order or shorten the samples in your data loader";
 const USE_OFFLOAD: &str = "remove it and use offload_optimizer alone";
@@ -25,10 +25,9 @@ pub static KEYS: &[Key] = &[
 
     refused("amp", OptIn, "false", USE_16_BIT),
     refused("msamp", OptIn, "false", USE_16_BIT),
-    refused("torch_autocast", OptIn, "false", USE_16_BIT),
     refused("fp16.fp16_master_weights_and_grads", Flag, "false", ALWAYS_FP32),
     refused("bf16.bf16_master_weights_and_grads", Flag, "false", ALWAYS_FP32),
-    refused("bf16.bf16_optimizer_states", Flag, "false", ALWAYS_FP32),
+    refused("bf16.bf16_optimizer_states", Flag, "false", "remove it and set zeroshard.optimizer_state to \"bf16\""),
     refused("data_types.param_dtype", Word(&["fp32", "bf16", "fp16"]), "", USE_16_BIT),
     refused("data_types.buffer_dtype", Word(&["fp32", "bf16", "fp16"]), "fp32",
         "remove it and cast the buffers yourself, as they keep their dtype"),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Dtype, Precision};
 
-use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, SavedWindow, VERSION};
+use crate::checkpoint::{Cut, Extras, Manifest, SavedOptimizer, SavedParam, SavedWindow};
 use crate::config::LossScale;
 use crate::engine::{Engine, Progress};
 use crate::error::{Error, Result};
@@ -86,32 +86,43 @@ impl Engine {
         for ((index, param), cuts) in layout.params.iter().enumerate().zip(cuts(layout, is_saved)) {
             let dtype =
                 if has_masters[layout.places[index].bucket] { Dtype::F32 } else { param.dtype };
-            let optimizer = match (&extras.optimizer, outlines_of.get(&index)) {
-                _ if !is_saved(index) => None,
-                (Some(name), Some(outlines)) => Some(merge(name, &param.name, &cuts, outlines)?),
-                (Some(name), None) => (counts[index] > 0)
-                    .then(|| SavedOptimizer { name: name.clone(), ..SavedOptimizer::default() }),
-                (None, _) => (self.updater(index).filter(|_| counts[index] > 0))
-                    .and_then(|updater| updater.hyper())
-                    .map(|hyper| SavedOptimizer {
-                        name: hyper.rule.name().into(),
-                        built_in: true,
-                        moments: hyper.rule.moments().iter().map(|&key| key.into()).collect(),
+            let optimizer =
+                match (self.foreign_name(index, &extras.optimizer), outlines_of.get(&index)) {
+                    _ if !is_saved(index) => None,
+                    (Some(name), Some(outlines)) => {
+                        Some(merge(name, &param.name, &cuts, outlines)?)
+                    }
+                    (Some(name), None) => (counts[index] > 0).then(|| SavedOptimizer {
+                        name: name.clone(),
                         ..SavedOptimizer::default()
                     }),
-            };
+                    (None, _) => (self.updater(index).filter(|_| counts[index] > 0))
+                        .and_then(|updater| updater.hyper())
+                        .map(|hyper| SavedOptimizer {
+                            name: hyper.rule.name().into(),
+                            built_in: true,
+                            precision: if hyper.rule.moments().is_empty() {
+                                Precision::F32
+                            } else {
+                                layout.moments
+                            },
+                            moments: hyper.rule.moments().iter().map(|&key| key.into()).collect(),
+                            ..SavedOptimizer::default()
+                        }),
+                };
             params.push(SavedParam {
                 name: param.name.clone(),
                 shape: param.shape.clone(),
                 dtype: is_saved(index).then_some(dtype),
+                raw: param.raw.clone(),
                 cuts,
                 updates: counts[index],
                 optimizer,
             });
         }
         let settings = self.settings();
-        Ok(Manifest {
-            version: if window.is_some() { VERSION } else { 1 },
+        let manifest = Manifest {
+            version: 0,
             window,
             sequence: 0,
             latest: true,
@@ -126,7 +137,8 @@ impl Engine {
             keys: Vec::new(),
             values: BTreeMap::new(),
             files: Vec::new(),
-        })
+        };
+        Ok(Manifest { version: manifest.needed_version(), ..manifest })
     }
 
     /// Adds what it takes from rank 0's `extras`.
@@ -155,7 +167,12 @@ fn cuts(layout: &Layout, is_saved: impl Fn(usize) -> bool) -> Vec<Vec<Cut>> {
     params.clone().filter(is_copied).for_each(|param| totals[row(param)] += numel(param));
     let cuts_of = |param: usize| {
         let (share, start) = (totals[row(param)].div_ceil(layout.mesh.size()), before[row(param)]);
-        let border = |rank: usize| (rank * share).saturating_sub(start).min(numel(param));
+        let border = |rank: usize| {
+            (rank * share)
+                .saturating_sub(start)
+                .next_multiple_of(layout.moments.grain())
+                .min(numel(param))
+        };
         let cut = |rank: usize| {
             let range = match is_copied(&param) || !is_saved(param) {
                 true => border(rank)..border(rank + 1),

@@ -3,14 +3,18 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use super::unsharded::Stored;
 use crate::checkpoint::{Expected, LoadOptions, Manifest, SavedOptimizer, SavedParam, Tensors};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::layout::Raw;
 
 /// How a checkpoint's names line up with a model's.
 pub(super) struct Fit<'a> {
     /// The model's parameters that the checkpoint has weights for, by index.
     pub params: Vec<(usize, &'a SavedParam)>,
+    /// Those of bytes that it has in another form.
+    pub as_bytes: Vec<(usize, Stored<'a>)>,
     /// The model's buffers that it has, in the model's dtypes.
     pub buffers: Tensors<'static>,
     pub missing: Vec<String>,
@@ -22,7 +26,7 @@ impl Engine {
         &self,
         path: &Path,
         manifest: &'a Manifest,
-        buffers: &Tensors<'static>,
+        buffers: &'a Tensors<'static>,
         options: &LoadOptions,
         expected: &Expected,
     ) -> Result<Fit<'a>> {
@@ -44,20 +48,44 @@ impl Engine {
         let ties: HashMap<&str, &str> =
             manifest.keys.iter().map(|key| (&*key.name, &*key.target)).collect();
         let (mut used, mut missing) = (HashSet::new(), Vec::new());
-        let mut found = Vec::new();
+        let (mut found, mut as_bytes) = (Vec::new(), Vec::new());
         for (index, param) in self.layout.params.iter().enumerate() {
             let name = &*param.name;
             let saved = params.get(name).or_else(|| params.get(ties.get(name)?));
-            let Some(saved) = saved.or_else(|| plain_params.get(&unwrapped(name)).copied()) else {
+            let saved = saved.or_else(|| plain_params.get(&unwrapped(name)).copied());
+            let other = match (saved, plain_buffers.get(&unwrapped(name))) {
+                (Some(saved), _) => {
+                    saved.raw.is_none().then_some((&saved.name, Stored::Weight(saved)))
+                }
+                (None, buffer) => buffer.map(|(name, buffer)| (*name, Stored::Buffer(buffer))),
+            };
+            if let Some((name, stored)) =
+                other.filter(|(_, s)| param.raw.as_ref().is_some_and(|raw| s.is_like(raw)))
+            {
+                used.insert(name);
+                as_bytes.push((index, stored));
+                continue;
+            }
+            let Some(saved) = saved else {
                 missing.push(param.name.clone());
                 continue;
             };
             used.insert(&saved.name);
-            if saved.shape != param.shape {
+            if saved.dtype.is_none()
+                && saved.raw.is_none()
+                && param.raw.as_ref().is_some_and(|raw| raw.shape == saved.shape)
+            {
+                continue;
+            }
+            if (&saved.shape, &saved.raw) != (&param.shape, &param.raw) {
+                let show = |shape: &[usize], raw: &Option<Raw>| match raw {
+                    Some(Raw { dtype, shape }) => format!("{dtype} {shape:?}"),
+                    None => format!("{shape:?}"),
+                };
                 return Err(differs(
                     name,
-                    format!("{:?}", saved.shape),
-                    format!("{:?}", param.shape),
+                    show(&saved.shape, &saved.raw),
+                    show(&param.shape, &param.raw),
                 ));
             }
             found.extend(saved.dtype.map(|_| (index, *saved)));
@@ -106,7 +134,7 @@ impl Engine {
                 "use the saved one, or load without the optimizer's state",
             ));
         }
-        Ok(Fit { params: found, buffers: converted, missing, unexpected })
+        Ok(Fit { params: found, as_bytes, buffers: converted, missing, unexpected })
     }
 
     /// Says so if some parameter's saved state is of no use to its optimizer.
@@ -118,14 +146,15 @@ impl Engine {
         params.iter().find_map(|&(index, saved)| {
             let state = self.groups[index].and(saved.optimizer.as_ref())?;
             let SavedOptimizer { name, built_in, moments, .. } = state;
-            let own = match &expected.optimizer {
+            let own = match self.foreign_name(index, &expected.optimizer) {
                 Some(own) if own == name && !built_in => return None,
                 Some(own) => format!("PyTorch's own {own}"),
                 None => {
                     let rule = self.updater(index)?.hyper()?.rule;
                     // Adam and AdamW differ only in how they decay.
                     let alike = name.trim_end_matches('W') == rule.name().trim_end_matches('W');
-                    if alike && *built_in && moments == rule.moments() {
+                    // PyTorch's own Muon keeps the same state as ours.
+                    if alike && (*built_in || name == "Muon") && moments == rule.moments() {
                         return None;
                     }
                     format!("{} with {:?}", rule.name(), rule.moments())

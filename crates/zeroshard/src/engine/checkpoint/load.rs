@@ -5,6 +5,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use zeroshard_kernels::{Dtype, Floats, Format};
+
 use super::fit::Fit;
 use crate::checkpoint::{
     Checkpoint, Expected, Extras, Files, Imported, Kind, LoadOptions, Loaded, Manifest, Meter,
@@ -16,7 +18,7 @@ use crate::engine::rescue::Gap;
 use crate::error::{Error, Result};
 use crate::monitor::Progress;
 use crate::numerics::Scaler;
-use crate::store::{GRAD, MASTER};
+use crate::store::{GRAD, MASTER, Store};
 
 const LOAD: &str = "load_checkpoint";
 
@@ -102,7 +104,7 @@ impl Engine {
 
         let window = self.fit_window(&manifest, &fit, options);
         let summed = window.as_ref().map_or(&[][..], |window| &window.params);
-        let mut fills = self.fills(&fit, options, expected);
+        let mut fills = self.fills(&fit, options);
         let sums = fit.params.iter().filter(|(param, _)| summed.binary_search(param).is_ok());
         fills.extend(sums.map(|&(param, saved)| Fill {
             param,
@@ -113,8 +115,9 @@ impl Engine {
         let task = format!("loading {}", path.display());
         let mut meter = Progress::default().start(task, self.world.rank(), total);
         let verified = (self.verify(&mut files, &fills, &mut meter))
-            .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected));
-        let extras = self.together(LOAD).succeed(verified).await?;
+            .and_then(|()| self.read_extras(&mut files, &manifest, &fit, options, expected))
+            .and_then(|extras| Ok((extras, self.read_as_bytes(&mut files, &fit)?)));
+        let (extras, pieces) = self.together(LOAD).succeed(verified).await?;
 
         self.rearm(LOAD).await?;
         self.withdraw(Gap::NoStep);
@@ -123,6 +126,9 @@ impl Engine {
             Ok(()) => self.fill(&mut files, &fills, &mut meter).await,
             failed => failed,
         };
+        for (param, bytes) in pieces {
+            self.write_piece(param, MASTER, Floats::new(Dtype::Byte, &bytes)).await?;
+        }
         let filled = self.together(LOAD).succeed(filled).await;
         self.publish(LOAD, &Vec::from_iter(0..self.layout.params.len())).await?;
         filled.map_err(|cause| {
@@ -130,6 +136,7 @@ impl Engine {
                 "the engine is partly overwritten and must load again: {cause}"
             ))
         })?;
+        self.warn_of_rounding(&fills);
         self.restore_progress(&manifest, options);
         window.iter().for_each(|window| self.restore_window(window));
         self.restore_fp8(&extras.shared);
@@ -140,17 +147,26 @@ impl Engine {
         Ok(Loaded { path, ranks: seals.len(), extras, missing, unexpected })
     }
 
-    fn fills<'a>(
-        &self,
-        fit: &Fit<'a>,
-        options: &LoadOptions,
-        expected: &Expected,
-    ) -> Vec<Fill<'a>> {
+    fn warn_of_rounding(&self, fills: &[Fill<'_>]) {
+        let moments = fills.iter().filter(|fill| ![MASTER, GRAD].contains(&fill.name));
+        let saved =
+            moments.filter_map(|fill| Some(fill.from?.0.optimizer.as_ref()?.precision)).max();
+        if let Some(saved) =
+            saved.filter(|&saved| saved > self.layout.moments && self.world.rank() == 0)
+        {
+            tracing::warn!(
+                "the checkpoint's moments are {saved}, but zeroshard.optimizer_state is {}, so they \
+                 have lost precision",
+                self.layout.moments
+            );
+        }
+    }
+
+    fn fills<'a>(&self, fit: &Fit<'a>, options: &LoadOptions) -> Vec<Fill<'a>> {
         let weight =
             |&(param, saved)| Fill { param, name: MASTER, from: Some((saved, Kind::Weight)) };
         let mut fills: Vec<_> = fit.params.iter().map(weight).collect();
-        let built_in = options.loads_optimizer() && expected.optimizer.is_none();
-        for &(param, saved) in fit.params.iter().filter(|_| built_in) {
+        for &(param, saved) in fit.params.iter().filter(|_| options.loads_optimizer()) {
             for name in self.updater(param).iter().flat_map(|updater| updater.moments()) {
                 let from = saved.optimizer.as_ref().map(|_| (saved, Kind::State(name)));
                 // Moments that were never updated are zero already, and may have no memory yet.
@@ -183,7 +199,9 @@ impl Engine {
         for fill @ &Fill { param, name, from } in fills {
             let (range, mut driver) = (self.own_range(param), self.driver());
             let executor = driver.executor(self.id);
-            match (from, &mut executor.store) {
+            let is_floats =
+                |store: &&mut Store| matches!(store.format(param, name), Format::Floats(_));
+            match (from, executor.store.as_mut().filter(is_floats)) {
                 // Host memory takes each block while it is still in the cache.
                 (Some((saved, kind)), Some(store)) => {
                     let (mut at, mut written) = (0, Ok(()));
@@ -224,7 +242,8 @@ impl Engine {
         for &(param, saved) in fit.params.iter().filter(|_| extras.optimizer.is_some()) {
             let piece = self.layout.piece(param, self.world.rank());
             let owns = piece.padded_len > 0 || saved.numel() == 0;
-            let trained = self.groups[param].is_some();
+            let trained =
+                self.groups[param].and(self.foreign_name(param, &expected.optimizer)).is_some();
             let Some(optimizer) = saved.optimizer.as_ref().filter(|_| owns && trained) else {
                 continue;
             };

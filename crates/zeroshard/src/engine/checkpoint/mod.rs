@@ -10,6 +10,7 @@ mod model;
 mod save;
 #[cfg(test)]
 mod tests;
+mod unsharded;
 mod window;
 
 use std::time::Duration;
@@ -19,7 +20,7 @@ use zeroshard_comm::Patience;
 pub(super) use self::describe::Outline;
 pub(super) use self::save::Origin;
 use super::{Engine, Progress};
-use crate::checkpoint::Background;
+use crate::checkpoint::{Background, Draft};
 use crate::error::{Error, Result};
 
 /// What an engine keeps for checkpoints.
@@ -59,6 +60,10 @@ impl Engine {
             saving.give_up_on(gone);
         }
         saving.join().inspect_err(|_| saving.draft.discard())
+    }
+
+    pub(super) fn draft_in_background(&self) -> Option<Draft> {
+        self.checkpoints.saving.as_ref().map(|saving| saving.draft.clone())
     }
 
     /// The updates that the schedule has counted.

@@ -23,14 +23,18 @@ impl Engine {
     ) -> Result<Option<PathBuf>> {
         self.check_replicas(CALL).await?;
         let together = self.together(CALL);
-        let params = self.layout.params.iter().map(|param| (&*param.name, Some(&*param.shape)));
+        let params = self
+            .layout
+            .params
+            .iter()
+            .map(|param| (&*param.name, Some((&*param.shape, param.raw.as_ref()))));
         let created = (self.world.rank() == 0)
             .then(|| ModelFile::create(folder, dtype, params, extras, &Progress::default()));
         let (mut file, sources) = together.succeed(created.transpose()).await?.unzip();
         let sources = sources.unwrap_or_default();
         let param = |source: &Source<'_>| match source {
             Source::Param(param) => Some(*param),
-            Source::Buffer(_) => None,
+            Source::Buffer(..) => None,
         };
         let order: Vec<_> =
             together.on_rank_0(|| Ok(sources.iter().filter_map(param).collect())).await?;
@@ -41,15 +45,17 @@ impl Engine {
         let mut write = |next: Option<(usize, Vec<u8>)>| {
             let Some(file) = file.as_mut().filter(|_| written.is_ok()) else { return };
             let mut buffers = sources.by_ref().map_while(|source| match source {
-                Source::Buffer(buffer) => Some(buffer),
+                Source::Buffer(buffer, is_cast) => Some((buffer, is_cast)),
                 Source::Param(_) => None,
             });
-            written = buffers.try_for_each(|buffer| file.write_buffer(buffer)).and_then(|()| {
-                let Some((param, bytes)) = next else { return Ok(()) };
-                let aligned: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
-                let values = Floats::new(sent, &bytemuck::cast_slice(&aligned)[..bytes.len()]);
-                file.write(&self.layout.params[param].name, values)
-            });
+            written = buffers
+                .try_for_each(|(buffer, is_cast)| file.write_buffer(buffer, is_cast))
+                .and_then(|()| {
+                    let Some((param, bytes)) = next else { return Ok(()) };
+                    let aligned: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
+                    let values = Floats::new(sent, &bytemuck::cast_slice(&aligned)[..bytes.len()]);
+                    file.write(&self.layout.params[param].name, values)
+                });
         };
         let keep = self.world.rank() == 0;
         self.read_masters(CALL, (&order, sent), keep, |param, bytes| write(Some((param, bytes))))

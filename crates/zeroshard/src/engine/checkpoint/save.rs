@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use zeroshard_kernels::Dtype;
+use zeroshard_kernels::{Cpu, Format};
 
 use crate::checkpoint::{
     Background, Cut, Draft, Entry, Extras, Kind, Manifest, SaveOptions, ShardWriter, Tensor,
-    TensorType, cast, tensor_type,
+    TensorType, cast,
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ const WAIT: &str = "wait_for_checkpoint";
 /// Where the bytes of one tensor of a rank's file come from.
 pub(in crate::engine) enum Origin<'a> {
     /// A range of its piece of a parameter, to be stored in this format.
-    Executor(usize, &'static str, Range<usize>, Dtype),
+    Executor(usize, &'static str, Range<usize>, Format),
     Caller(&'a [u8]),
 }
 
@@ -129,21 +129,18 @@ impl Engine {
             };
             let first = self.layout.piece(index, rank).range.start;
             let range = start - first..end - first;
-            let entry = |kind: Kind<'_>| Entry {
-                name: kind.name(&param.name),
-                dtype: tensor_type(param.dtype_of(kind)),
-                shape: vec![range.len()],
-            };
-            let held = |name, dtype| Origin::Executor(index, name, range.clone(), dtype);
-            contents.push((entry(Kind::Weight), held(MASTER, param.dtype_of(Kind::Weight))));
+            let entry = |kind: Kind<'_>| param.entry(kind, range.len());
+            let held =
+                |name, kind| Origin::Executor(index, name, range.clone(), param.format_of(kind));
+            contents.push((entry(Kind::Weight), held(MASTER, Kind::Weight)));
             if manifest.window.iter().any(|window| window.params.binary_search(&index).is_ok()) {
-                states.push((entry(Kind::Grad), held(GRAD, Dtype::F32)));
+                states.push((entry(Kind::Grad), held(GRAD, Kind::Grad)));
             }
             let moments = self.updater(index).map_or(&[][..], |updater| updater.moments());
             for (moment, key) in param.optimizer.iter().flat_map(|s| &s.moments).enumerate() {
                 let origin = match given.and_then(|given| given.pieces.get(key)) {
                     Some(piece) => Origin::Caller(bytemuck::cast_slice(&piece[range.clone()])),
-                    None => held(moments[moment], Dtype::F32),
+                    None => held(moments[moment], Kind::State(key)),
                 };
                 states.push((entry(Kind::State(key)), origin));
             }
@@ -179,7 +176,7 @@ impl Engine {
         for origin in origins {
             match origin {
                 Origin::Caller(bytes) => take(bytes)?,
-                &Origin::Executor(param, name, ref range, dtype) => {
+                &Origin::Executor(param, name, ref range, format) => {
                     let mut driver = self.driver();
                     let (executor, copy) = (driver.executor(self.id), &mut Vec::new());
                     // Sums may still be on their way, which only a read waits for.
@@ -191,7 +188,14 @@ impl Engine {
                             copy[..].into()
                         }
                     };
-                    take(cast(piece.slice(range.clone()), dtype, &mut scratch).bytes())?;
+                    let piece = piece.slice(range.clone());
+                    if let Format::Floats(dtype) = format {
+                        take(cast(piece, dtype, &mut scratch).bytes())?;
+                    } else {
+                        let mut codes = vec![0; format.bytes(range.len())];
+                        Cpu::best().encode(format, piece, &mut codes);
+                        take(&codes)?;
+                    }
                 }
             }
         }

@@ -14,15 +14,7 @@ use crate::{Config, Error, Result, World};
 fn engine(world: &World) -> Engine {
     let config: Config = r#"{"zero_optimization": {"stage": 2}}"#.parse().unwrap();
     let (name, shape, dtype) = ("weight".into(), vec![9], Dtype::F32);
-    let params = vec![Param {
-        name,
-        shape,
-        dtype,
-        group: None,
-        frozen: true,
-        persistent: false,
-        fp8: false,
-    }];
+    let params = vec![Param { name, shape, dtype, group: None, frozen: true, ..Param::default() }];
     Engine::new(world, &config, Model { params, ..Model::default() }).block_on().unwrap()
 }
 
@@ -161,7 +153,7 @@ fn of_two_jobs_that_save_one_tag_at_once_one_checkpoint_is_whole() {
         let rounds = |world: World| {
             let mut engine = engine(&world);
             let round = |round: u16| {
-                let options = SaveOptions::new().tag("best").async_save(round % 3 == 0);
+                let options = SaveOptions::new().tag("best").async_save(round.is_multiple_of(3));
                 turn.wait();
                 let saved = save(&mut engine, folder, &options, value + f32::from(round));
                 turn.wait();

@@ -31,6 +31,8 @@ pub(super) struct Rescue {
 
 struct State {
     mark: Result<Mark, Gap>,
+    /// The last step's, which the front end may still add to.
+    begun: Option<Mark>,
     /// Where the other ranks see the mark, if they share memory.
     board: Option<Board>,
     /// What came of the rescue of this mark.
@@ -127,7 +129,12 @@ impl Engine {
         let mut driver = self.driver();
         let transport = driver.transport.as_ref().filter(|_| self.world.facts.shares_memory);
         let board = transport.map(|transport| Board::new(&mut **lock(transport))).transpose();
-        let state = State { mark: Err(Gap::NoStep), board: driver.guard(board)?, outcome: None };
+        let state = State {
+            mark: Err(Gap::NoStep),
+            begun: None,
+            board: driver.guard(board)?,
+            outcome: None,
+        };
         drop(driver);
         self.rescue = Some(Rescue { folder, name, earlier_saves, state: state.into() });
         Ok(())
@@ -148,7 +155,7 @@ impl Engine {
 
     /// Notes that a step has finished, with the `extras` that a save would take now. Of those that a
     /// save takes from rank 0, the other ranks need give none.
-    pub fn mark(&self, mut extras: Extras<'static>) -> Result<()> {
+    pub fn begin_mark(&self, mut extras: Extras<'static>) -> Result<()> {
         let Some(rescue) = &self.rescue else { return Ok(()) };
         let mut driver = self.driver();
         let newest = driver.rescuers.entry(rescue.folder.clone()).or_default();
@@ -161,8 +168,17 @@ impl Engine {
             )));
         }
         extras.shared.extend(self.fp8_tensors());
-        self.withdraw(Gap::Updating);
+        lock(&rescue.state).begun = Some(Mark { progress: self.progress.clone(), extras });
+        Ok(())
+    }
+
+    /// Makes that step the one to rescue, with `more` values and shared tensors. A second call replaces them.
+    pub fn mark(&self, more: Extras<'static>) -> Result<()> {
+        let Some(rescue) = &self.rescue else { return Ok(()) };
         let mut state = lock(&rescue.state);
+        let Some(Mark { progress, mut extras }) = state.begun.clone() else { return Ok(()) };
+        extras.values.extend(more.values);
+        extras.shared.extend(more.shared);
         if let Some(board) = state.board.as_mut().filter(|_| self.world.size() > 1) {
             let note = Note::encode(&extras, Vec::new());
             if note.len() > Board::CAPACITY {
@@ -172,10 +188,11 @@ impl Engine {
                         .into(),
                 ));
             }
+            board.set_stamp(Gap::Updating as u64);
             board.write(&note);
-            board.set_stamp(Gap::stamp_of(self.steps()));
+            board.set_stamp(Gap::stamp_of(progress.steps));
         }
-        (state.mark, state.outcome) = (Ok(Mark { progress: self.progress.clone(), extras }), None);
+        (state.mark, state.outcome) = (Ok(Mark { progress, extras }), None);
         Ok(())
     }
 
@@ -183,7 +200,7 @@ impl Engine {
     pub(super) fn withdraw(&self, gap: Gap) {
         let Some(rescue) = &self.rescue else { return };
         let mut state = lock(&rescue.state);
-        if gap != Gap::Written || state.mark.is_ok() {
+        if state.begun.take().is_some() || gap != Gap::Written {
             state.mark = Err(gap);
             state.board.iter_mut().for_each(|board| board.set_stamp(gap as u64));
         }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use zeroshard_comm::{Board, Patience, Sign, name_ranks};
+use zeroshard_kernels::{Dtype, Format};
 
 use super::{Gap, Mark, Note, Rescue};
 use crate::checkpoint::{
@@ -40,7 +41,7 @@ impl Engine {
         if matches!(mark, Err(Gap::Updating)) {
             self.withdraw(Gap::Torn);
         }
-        if let Err(error) = self.finish_saving().await {
+        if let Err(error) = self.await_commit().await {
             tracing::warn!("the save in the background failed: {error}");
         }
         let rescue = self.rescue.as_ref()?;
@@ -60,14 +61,30 @@ impl Engine {
         Some(outcome)
     }
 
+    /// Waits for the script's save in the background, which a rescue of the same step would replace.
+    async fn await_commit(&mut self) -> Result<()> {
+        let (draft, mut patience) = (self.draft_in_background(), Patience::default());
+        self.finish_saving().await?;
+        while draft.as_ref().is_some_and(Draft::is_open)
+            && !self.driver().gone().await?.contains(&0)
+            && patience.waited()? < MARK_WITHIN
+        {
+            std::thread::sleep(10 * PAUSE);
+        }
+        Ok(())
+    }
+
     async fn write_rescue(&self, rescue: &Rescue, mark: &Mark) -> Result<String> {
         let steps = mark.progress.steps;
-        let draft = Draft::new(&rescue.folder, steps, self.world.size(), &SaveOptions::new())?;
         let is_shared = self.world.facts.shares_memory && mark.extras.optimizer.is_none();
         let _turn = is_shared.then(|| take_turn(rescue, self.settings().timeout)).transpose()?;
         // The script's own save of this step has its client state too.
         let is_this_step =
             |saved: &Manifest| saved.sequence > rescue.earlier_saves && saved.steps == steps;
+        let mut draft = Draft::new(&rescue.folder, steps, self.world.size(), &SaveOptions::new())?;
+        if Manifest::read(&draft.path).is_ok_and(|saved| is_this_step(&saved)) {
+            draft.path.as_mut_os_string().push("-rescued");
+        }
         let path = match newest_save(&rescue.folder)?.filter(|(_, saved)| is_this_step(saved)) {
             Some((path, _)) => Some(path),
             None if is_shared => Some(self.write_all(rescue, mark, draft)?),
@@ -136,21 +153,22 @@ impl Engine {
         let mut driver = self.driver();
         let store = driver.executor(self.id).store.as_ref().expect("the host executor has one");
         for origin in origins {
-            let (param, name, range, dtype) = match origin {
+            let (param, name, range, format) = match origin {
                 Origin::Caller(bytes) => {
                     writer.write(bytes)?;
                     continue;
                 }
-                Origin::Executor(param, name, range, dtype) => (param, name, range, dtype),
+                Origin::Executor(param, name, range, format) => (param, name, range, format),
             };
-            let is_weight = name == MASTER && dtype == self.layout.params[param].dtype;
+            let is_weight =
+                name == MASTER && format == Format::Floats(self.layout.params[param].dtype);
             let source = store.source_for_rescue(
                 rank,
                 (param, if is_weight { WEIGHT } else { name }),
                 &range,
             );
             let mut written = Ok(());
-            source.in_parts(dtype, |_, part| {
+            source.in_parts(Dtype::Byte, |_, part| {
                 written = written.clone().and_then(|()| writer.write(part.bytes()));
             })?;
             written?;

@@ -3,6 +3,7 @@
 mod gather;
 mod pool;
 mod reduce;
+mod trade;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -111,8 +111,7 @@ pub fn layout(depth: usize, ranks: usize) -> Arc<Layout> {
         dtype: Dtype::F32,
         group: Some(0),
         frozen: false,
-        persistent: false,
-        fp8: false,
+        ..Param::default()
     };
     let defaults = Config::default().settings().clone();
     let settings = Settings { stage: 3, param_persistence_threshold: 0, ..defaults };
