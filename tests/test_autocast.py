@@ -51,7 +51,7 @@ class Mixed(nn.Sequential):
         self[1].requires_grad_(False)
 
     def forward(self, x):
-        return self[3](self[1](self[0](x)) @ self[2].weight.t())
+        return self[3](self[1](self[0](x)) @ self[2].weight)
 
 
 @on_ranks(2)
@@ -66,5 +66,29 @@ def test_its_casts_keep_no_weight_alive_at_stage_3(transport):
     assert len(casts.made) >= 4 and all(cast.expired() for cast in casts.made)
     engine.backward(loss)
     engine.step()
+    twin.step(loss_of, range(2))
+    twin.check(engine)
+
+
+class Quantizing(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.bfloat16()
+        weight.data = weight.data.sign()
+        return nn.functional.linear(x.bfloat16(), weight).float()
+
+
+@on_ranks(2)
+def test_a_scripts_own_cast_may_be_edited_and_a_part_of_the_model_is_not_cast(transport):
+    def loss_of(model, batch):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return mse(model(noise(4, 8, seed=batch)), batch)
+
+    def make():
+        return nn.Sequential(Quantizing(8, 8, False), Quantizing(8, 8, False), nn.Linear(8, 8))
+
+    engine, twin = pair(make, config(transport, torch_autocast={"enabled": True}))
+    assert engine.module[2](noise(1, 8, seed=0)).dtype == torch.float32
+    assert engine.module(noise(1, 8, seed=0)).dtype == torch.bfloat16
+    step(engine, loss_of, range(2))
     twin.step(loss_of, range(2))
     twin.check(engine)

@@ -213,3 +213,14 @@ def test_a_large_matrix_comes_out_as_in_fp64(shape):
     got = muon.orthogonalize(x.flatten(), {"rule": {"Muon": rule}, "shape": shape}).view(shape)
     want = newton_schulz(x.double())
     assert (got - want).norm() < 0.03 * want.norm()
+
+
+@on_ranks(1)
+def test_a_group_may_choose_its_half_and_take_a_schedule_of_momentum(transport):
+    model = build(Net)
+    groups = [{"params": [model.up.weight]}, {"params": [model.square.weight], "use_muon": False}]
+    settings = config(transport, optimizer=MUON)
+    optimizer = zeroshard.initialize(model=model, model_parameters=groups, config=settings)[1]
+    assert [(g["use_muon"], g["lr"]) for g in optimizer.param_groups] == [(True, 0.05), (False, 0.01)]
+    optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, max_momentum=0.9)
+    assert optimizer.param_groups[0]["momentum"] == 0.9

@@ -183,3 +183,46 @@ def test_what_several_optimizers_cannot_do_is_refused(transport):
     backward(engine.module, 0, False)
     with pytest.raises(RuntimeError, match="stepped different optimizers"):
         optimizers[rank()].step()
+
+
+def step_both(engine, optimizers, factors, set_to_none=True):
+    """Returns whether the second one's step was applied."""
+    parts = zip(engine.module.values(), (4, 7), factors, strict=True)
+    engine.backward(sum(k * mse(part(noise(4, n, seed=0, like=engine)), 0) for part, n, k in parts))
+    for each in optimizers:
+        each.step()
+    for each in optimizers:
+        each.zero_grad(set_to_none)
+    return engine.was_step_applied()
+
+
+@on_ranks(2)
+def test_each_optimizers_skips_count_by_themselves(transport):
+    engine, optimizers, _ = start(config(transport, own={"max_skipped_steps": 3}))
+    with pytest.raises(RuntimeError, match="max_skipped_steps is 3"):
+        for _ in range(3):
+            step_both(engine, optimizers, [1, torch.nan])
+    engine, optimizers, _ = start(config(transport, fp16=FP16 | {"hysteresis": 1}))
+    applied = [step_both(engine, optimizers, [k, k], False) for k in (1, 1e9, 1, 1)]
+    assert (applied, engine.loss_scale) == ([True, False, True, True], 16)
+
+
+@on_ranks(2)
+def test_one_optimizer_may_gain_a_group_as_another_changes_its_rule(transport):
+    def run(model, is_twin):
+        first, *rest = model.generator.parameters()
+        both = [optim.Adam(rest, 0.01, eps=1e-3), optim.SGD(model.critic.parameters(), 0.05, 0.9)]
+        if not is_twin:
+            engine = zeroshard.initialize(model=model, optimizer=both, config=config(transport))[0]
+        for at in range(4):
+            if at == 2:
+                first.grad = None
+                both[0].add_param_group({"params": [first]})
+                both[1].param_groups[0]["maximize"] = True
+            backward(model, at, is_twin)
+            for each in both:
+                each.step()
+            model.zero_grad()
+        return weights(model) if is_twin else engine.state_dict()
+
+    assert_follows(run(build(gan), False), run(build(gan), True), weights(build(gan)), 2e-4)

@@ -140,7 +140,7 @@ fn refusals_name_the_key_and_the_remedy() {
         ("zeroshard: {fp8: {format: e5m2}}", "hybrid"),
         ("gradient_allreduce_op: sum", "gradient_allreduce_op = \"sum\" is not supported"),
         (
-            "torch_autocast: {enabled: true}\nbf16: {bf16_optimizer_states: true}",
+            "amp: {enabled: true}\nbf16: {bf16_optimizer_states: true}",
             "fp16.enabled. Line 2: bf16.bf16_optimizer_states = true",
         ),
         ("fp16: true\nbf16: true", "line 2: fp16.enabled and bf16.enabled are both true"),

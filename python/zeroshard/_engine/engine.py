@@ -79,7 +79,7 @@ class Engine(Stepping, Compiling, Parking, nn.Module):
             )
         value = getattr(self.module, name)
         # As one pass, so that a rank that is done serves those that are still decoding.
-        return partial(self._parts.forward.call, value) if name == "generate" else value
+        return partial(self._call_whole, value) if name == "generate" else value
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model. With ``fp16.auto_cast``, float inputs are cast first."""
@@ -89,7 +89,11 @@ class Engine(Stepping, Compiling, Parking, nn.Module):
             args, kwargs = tree_map_only(
                 Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
             )
-        return self._parts.forward.call(self.module, *args, **kwargs)
+        return self._call_whole(self.module, *args, **kwargs)
+
+    def _call_whole(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._parts.forward.autocast():
+            return self._parts.forward.call(function, *args, **kwargs)
 
     def backward(
         self,

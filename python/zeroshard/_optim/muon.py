@@ -10,22 +10,25 @@ from .built_in import BuiltIn, Group, settings_of
 
 
 class Muon(BuiltIn):
-    """Each group that it is given becomes one for each half that has parameters."""
+    """Each group that it is given becomes one for each half that has parameters.
+
+    A group's own ``use_muon`` decides for all of it.
+    """
 
     def __init__(
         self, params: Iterable[Any], model: nn.Module, muon: dict[str, Any], adam: dict[str, Any]
     ) -> None:
         self._halves = {True: muon, False: adam}
         self._names = {id(param): name for name, param in model.named_parameters()}
-        super().__init__(
-            params, {"rule": {"Muon": {}}} | {k: muon[k] for k in ("lr", "weight_decay")}
-        )
+        shared = {key: settings_of(muon)[key] for key in ("lr", "weight_decay", "momentum")}
+        super().__init__(params, {"rule": {"Muon": {}}} | shared)
 
     def add_param_group(self, group: Group) -> None:
         given = group["params"]
         params = [given] if isinstance(given, nn.Parameter) else list(given)
         params = [param[1] if isinstance(param, tuple) else param for param in params]
         takes = [_core.is_for_muon(self._names.get(id(p), ""), p.dim()) for p in params]
+        takes = [bool(group.get("use_muon", own)) for own in takes]
         for use_muon, hyper in self._halves.items():
             half = [p for p, own in zip(params, takes, strict=True) if own == use_muon]
             # Adam's `eps` is not Muon's.

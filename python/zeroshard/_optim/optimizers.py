@@ -52,6 +52,7 @@ class Optimizers:
         self.dropped: set[int] = set()
         own = weakref.proxy(self)
         self.each = [Updating(world, core, executor, weights, one, own) for one in optimizers]
+        self._announced = [each.updaters() for each in self]
         executor.read_foreign = weakref.WeakMethod(self._answer)
 
     def __iter__(self) -> Iterator[Updating]:
@@ -96,6 +97,10 @@ class Optimizers:
                 self._check_foreign(each.optimizer)
             self._core.set_groups(groups)
             self._members, self.groups = members, groups
+            # The state is still that of the old updaters, whose groups have new numbers.
+            counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
+            pairs = zip(self._announced, counts, strict=True)
+            self._core.set_updaters([u for own, n in pairs for u in (own + own[-1:] * n)[:n]])
         return {index for index, group in enumerate(self.groups) if group is None}
 
     def sync(self) -> None:
@@ -111,7 +116,8 @@ class Optimizers:
         self.announce()
 
     def announce(self) -> None:
-        self._core.set_updaters([updater for each in self for updater in each.updaters()])
+        self._announced = [each.updaters() for each in self]
+        self._core.set_updaters([updater for own in self._announced for updater in own])
 
     def step(
         self, stepped: list[Updating], params: list[int], scale: float, agreed: list[Any]

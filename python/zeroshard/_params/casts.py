@@ -1,4 +1,7 @@
-"""Recognises a cast copy of a sharded weight, as autocast makes, so that it can be made again."""
+"""Recognises the copy that autocast makes of a sharded weight, so that it can be made again.
+
+Only a copy made inside an operation counts. One that the script has seen may have been edited.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +17,9 @@ _PRODUCTS = {
 }
 _MARK = "_zeroshard_cast_of"
 
+# The sharded parameters of the operation under way, by id.
+_operands: list[set[int]] = []
+
 
 def cast_ahead(func: Callable[..., Any], param: Tensor, alias: Tensor) -> Tensor:
     """A frozen weight's cast would have no graph to know it by, so it is made here, and marked."""
@@ -26,19 +32,25 @@ def cast_ahead(func: Callable[..., Any], param: Tensor, alias: Tensor) -> Tensor
     return cast
 
 
+def call_on(params: list[Any], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _operands.append(set(map(id, params)))
+    try:
+        return func(*args, **kwargs)
+    finally:
+        _operands.pop()
+
+
 def original_of(copy: Tensor) -> Tensor | None:
-    """The leaf whose elements ``copy`` has in the same order in memory, in another dtype."""
-    if copy.is_inference() or copy._version != 0:
+    """The parameter whose elements ``copy`` has in the same order in memory, in another dtype."""
+    if not _operands or copy.is_inference() or copy._version != 0:
         return None
     if (node := copy.grad_fn) is None or not node.name().startswith("ToCopy"):
         return vars(copy).get(_MARK)
     source: Any = node.next_functions[0][0]
-    is_transposed = False
-    while source is not None and source.name().startswith(("AliasBackward", "TBackward")):
-        is_transposed ^= source.name().startswith("TBackward")
+    while source is not None and source.name().startswith("AliasBackward"):
         source = source.next_functions[0][0]
-    if (leaf := getattr(source, "variable", None)) is None or leaf.device != copy.device:
+    leaf: Any = getattr(source, "variable", None)
+    if id(leaf) not in _operands[-1] or not torch.is_autocast_enabled(copy.device.type):
         return None
-    # A cast may have been asked for another order in memory.
-    like = copy.t() if is_transposed else copy
-    return leaf if like.shape == leaf.shape and like.is_contiguous() else None
+    is_alike = (copy.shape, copy.device) == (leaf.shape, leaf.device) and copy.is_contiguous()
+    return leaf if is_alike else None

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from .._bridge.libraries import standing_in
 from .._bridge.tensors import DTYPE_NAMES, forbid
 from .._cpu.embedding import embedding
-from .casts import cast_ahead
+from .casts import call_on, cast_ahead
 
 no_override = torch._C.DisableTorchFunctionSubclass
 
@@ -276,6 +276,6 @@ def _call_gathered(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     def swap(param: ShardedParameter) -> Tensor:
         return aliases[param._zeroshard]
 
-    result = func(*_replace(args, swap), **_replace(kwargs, swap))
+    result = call_on(found, func, _replace(args, swap), _replace(kwargs, swap))
     # In-place operations and conversions that change nothing return their operand.
     return next((param for param in found if swap(param) is result), result)

@@ -1,7 +1,7 @@
 """Sees forward passes start and end, however the model or its parts are called."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -68,7 +68,7 @@ class Forward:
                 own = [sharded[id(p)] for p in module.parameters(recurse=False) if id(p) in sharded]
                 # An FP8 layer gathers its weight itself, as one byte an element.
                 own = [handle for handle in own if handle.fp8_gather is None]
-                before, after = self._hooks(module, own)
+                before, after = self._hooks(module, own, module is model)
                 before = self._noticing_compiler(before) if module is model else before
                 hooks[module] = (
                     module.register_forward_pre_hook(before, prepend=True),
@@ -88,11 +88,11 @@ class Forward:
 
         return _Hook(notice)
 
-    def _hooks(self, module: nn.Module, own: list[EngineHandle]) -> tuple[Callable[..., None], ...]:
+    def _hooks(self, module: nn.Module, own: list[EngineHandle], is_root: bool) -> tuple[Callable[..., None], ...]:
         @torch.compiler.disable
         def before(called: nn.Module, args: object) -> None:
             if called is module:
-                self.enter(module)
+                self.enter(module, is_root)
                 # Extensions get a module's own weights without passing through Python.
                 if own:
                     self._sharded.use(own)
@@ -104,7 +104,12 @@ class Forward:
 
         return _Hook(before), _Hook(after)
 
-    def enter(self, caller: object) -> None:
+    def autocast(self) -> AbstractContextManager[object]:
+        """The config's, which is for calls of the whole model."""
+        dtype = self._autocast
+        return nullcontext() if dtype is None else torch.autocast(self._sharded.device.type, dtype)
+
+    def enter(self, caller: object, casts: bool = False) -> None:
         if in_backward():  # a recomputation
             self._backward.notice()
             return
@@ -118,10 +123,8 @@ class Forward:
             self._contexts.enter_context(self._world.timed("forward"))
             if self._sharded.handles:
                 self._contexts.enter_context(saving_by_reference())
-            if self._autocast is not None:
-                self._contexts.enter_context(
-                    torch.autocast(self._sharded.device.type, self._autocast)
-                )
+            if casts:
+                self._contexts.enter_context(self.autocast())
             if self._backward.context is not None:
                 self._contexts.enter_context(self._backward.context())
         self._entered.append(caller)

@@ -11,10 +11,16 @@ use super::disk::{self, NewFile};
 use super::extras::float_type;
 use super::shard::header;
 use super::{Checkpoint, Entry, Extras, Key, Kind, Meter, Progress, Tensor, cast, tensor_type};
+use super::pretrained::{ADAPTER, ADAPTER_CONFIG};
 use crate::error::{Error, Result};
 use crate::layout::Raw;
 
 const WEIGHTS: &str = "model.safetensors";
+
+/// With peft's config among the carried `files`, the weights are an adapter's.
+fn weights_name<T>(files: &BTreeMap<String, T>) -> &'static str {
+    if files.contains_key(ADAPTER_CONFIG) { ADAPTER } else { WEIGHTS }
+}
 
 /// The elements that are converted at a time.
 const CHUNK: usize = 1 << 20;
@@ -151,7 +157,7 @@ impl ModelFile {
         let header = header(&entries)?;
         disk::check_local(folder)?;
         disk::create_folder(folder)?;
-        let mut file = NewFile::create(folder.join(WEIGHTS))?;
+        let mut file = NewFile::create(folder.join(weights_name(&extras.files)))?;
         file.write(&header)?;
         let total = entries.iter().map(Entry::bytes).sum();
         let meter = progress.start(format!("writing {}", folder.display()), 0, total);
@@ -191,7 +197,7 @@ impl ModelFile {
         }
         self.file.finish()?;
         disk::sync_folder(&self.folder)?;
-        Ok(self.folder.join(WEIGHTS))
+        Ok(self.folder.join(weights_name(files)))
     }
 }
 

@@ -15,6 +15,10 @@ use crate::error::{Error, Result};
 pub const SINGLE: &str = "model.safetensors";
 /// Lists the weights files of a large one.
 pub const INDEX: &str = "model.safetensors.index.json";
+/// The weights of an adapter, as peft names them.
+pub const ADAPTER: &str = "adapter_model.safetensors";
+/// Its settings.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// The format's own limit on a header, which also serves for an index.
 const MAX_JSON: u64 = 100_000_000;

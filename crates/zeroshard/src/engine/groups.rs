@@ -21,7 +21,7 @@ impl Engine {
 
     /// Replaces the updaters of all groups.
     pub fn set_updaters(&mut self, updaters: Vec<Updater>) -> Result<()> {
-        check_offload(self.settings(), &updaters)?;
+        check_updaters(self.settings(), &updaters)?;
         self.updaters = updaters;
         Ok(())
     }
@@ -71,7 +71,7 @@ impl Engine {
     }
 }
 
-pub(super) fn check_offload(settings: &Settings, updaters: &[Updater]) -> Result<()> {
+pub(super) fn check_updaters(settings: &Settings, updaters: &[Updater]) -> Result<()> {
     let offloads = [&settings.offload_optimizer, &settings.offload_param];
     match updaters.iter().find(|updater| updater.hyper().is_none()) {
         Some(Updater::Foreign { name, .. })
@@ -80,6 +80,15 @@ pub(super) fn check_offload(settings: &Settings, updaters: &[Updater]) -> Result
             Err(Error::Config(format!(
                 "{name}, as configured, keeps its state in memory, so it can't be offloaded to \
                  nvme; use Adam, AdamW, SGD, Adagrad, Lion, Lamb or Muon, or offload to \"cpu\""
+            )))
+        }
+        Some(Updater::Foreign { name, .. })
+            if !settings.optimizer_state.is_full() && updaters.iter().all(|u| u.hyper().is_none()) =>
+        {
+            Err(Error::Config(format!(
+                "zeroshard.optimizer_state is \"{}\", but {name}, as configured, keeps its own \
+                 state; remove the key, or use a built-in optimizer",
+                settings.optimizer_state
             )))
         }
         _ => Ok(()),

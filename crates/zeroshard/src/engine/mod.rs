@@ -76,6 +76,8 @@ pub struct Engine {
     progress: Progress,
     /// What caused the first of the current run of skipped steps.
     first_skip: Option<String>,
+    /// The optimizers, by their first group, whose own last step was skipped.
+    skipping: BTreeSet<usize>,
     fp8: Arc<Mutex<Scales>>,
     checkpoints: checkpoint::Checkpoints,
     rescue: Option<rescue::Rescue>,

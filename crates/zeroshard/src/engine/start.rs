@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::groups::check_offload;
+use super::groups::check_updaters;
 use super::{Engine, Model, Progress};
 use crate::config::{Batch, Choice, Config, Settings, TransportKind};
 use crate::error::{Error, Result};
@@ -111,6 +111,7 @@ impl Engine {
             spent_factors: Vec::new(),
             progress: Progress { steps: 0, skipped: 0, scaler, counts },
             first_skip: None,
+            skipping: Default::default(),
             fp8,
             checkpoints: Default::default(),
             rescue: None,
@@ -141,7 +142,7 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
     }
     let (asked, transport) =
         (format!("{:?}", settings.transport).to_lowercase(), world.facts.transport);
-    check_offload(settings, &model.updaters)?;
+    check_updaters(settings, &model.updaters)?;
     let problem = if settings.transport != TransportKind::Auto && asked != transport {
         format!(
             "zeroshard.transport is \"{asked}\", but these ranks talk over \"{transport}\"; set it to \"auto\""
@@ -150,15 +151,6 @@ fn check_support(settings: &Settings, world: &World, model: &Model) -> Result<()
         format!(
             "zeroshard.reproducible needs shared memory, but these ranks talk over \"{transport}\", \
              which promises equal results only to rounding; turn it off, or run on one machine's CPUs"
-        )
-    } else if let (false, Some(Updater::Foreign { name, .. })) = (
-        settings.optimizer_state.is_full() || model.updaters.iter().any(|u| u.hyper().is_some()),
-        model.updaters.first(),
-    ) {
-        format!(
-            "zeroshard.optimizer_state is \"{}\", but {name}, as configured, keeps its own state; \
-             remove the key, or use a built-in optimizer",
-            settings.optimizer_state
         )
     } else if settings.fp8.enabled && !model.params.iter().any(|param| param.fp8) {
         "zeroshard.fp8 is enabled, but the model has no layer for it: a linear layer whose sizes are \

@@ -164,9 +164,11 @@ impl Engine {
         let clip = self.settings().clip.map_or(1.0, |most| ((grad_norm + 1e-6) / most).max(1.0));
 
         self.progress.steps += u64::from(before.is_none());
+        self.skipping.retain(|first| only.as_ref().is_some_and(|only| only.start != *first));
+        self.skipping.extend(only.iter().filter(|_| !squares.is_finite()).map(|only| only.start));
         let skipped = match (squares.is_finite(), before) {
-            (true, None) => self.accept(),
-            (true, Some(_)) => None,
+            (true, None) if self.skipping.is_empty() => self.accept(),
+            (true, _) => None,
             (false, Some(OpenStep { is_skipped: true, .. })) => {
                 Some("the gradient is not finite".into())
             }

@@ -95,8 +95,8 @@ fn forge(path: &Path, pointer: &str, value: Value) {
 #[test]
 fn a_newer_format_is_refused_by_name() {
     let (folder, path) = saved();
-    fs::write(path.join(MANIFEST), r#"{"version": 3, "params": "elsewhere"}"#).unwrap();
-    assert_every_rank_refuses(folder.path(), &["version 3", "upgrade"]);
+    fs::write(path.join(MANIFEST), r#"{"version": 99, "params": "elsewhere"}"#).unwrap();
+    assert_every_rank_refuses(folder.path(), &["version 99", "upgrade"]);
 }
 
 #[test]

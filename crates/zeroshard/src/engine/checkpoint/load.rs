@@ -304,6 +304,7 @@ impl Engine {
         self.checkpoints.schedule_lead =
             schedule as i64 - (manifest.steps - manifest.skipped_steps) as i64;
         self.first_skip = None;
+        self.skipping.clear();
         if options.optimizer {
             self.progress.scaler = self.scaler_from(manifest);
         }
