@@ -107,4 +107,6 @@ def test_the_list_of_public_names_is_complete():
     exports = re.findall(
         r"pub use ([^;]*)", (ROOT / "crates/zeroshard-burn/src/lib.rs").read_text()
     )
-    assert set(re.findall(r"\b[A-Z]\w+", " ".join(exports))) == listed(rust)
+    ops = (ROOT / "crates/zeroshard-burn/src/ops/mod.rs").read_text()
+    ops = re.findall(r"\w+", " ".join(re.findall(r"^pub (?:use \w+::|fn )([^;(]*)", ops, re.M)))
+    assert {*re.findall(r"\b[A-Z]\w+", " ".join(exports)), "ops", *ops} == listed(rust)

@@ -221,6 +221,9 @@ def test_a_group_may_choose_its_half_and_take_a_schedule_of_momentum(transport):
     groups = [{"params": [model.up.weight]}, {"params": [model.square.weight], "use_muon": False}]
     settings = config(transport, optimizer=MUON)
     optimizer = zeroshard.initialize(model=model, model_parameters=groups, config=settings)[1]
-    assert [(g["use_muon"], g["lr"]) for g in optimizer.param_groups] == [(True, 0.05), (False, 0.01)]
+    assert [(g["use_muon"], g["lr"]) for g in optimizer.param_groups] == [
+        (True, 0.05),
+        (False, 0.01),
+    ]
     optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, max_momentum=0.9)
     assert optimizer.param_groups[0]["momentum"] == 0.9

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
+use std::sync::Weak;
 
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{Gradients, IndexingUpdateOp, Tensor};
 use zeroshard::frontend::{Floats, FutureExt, Gradient, lock};
 use zeroshard::{Error, Result};
 
@@ -29,13 +30,14 @@ impl Tape {
         for &param in blocks.iter().flat_map(|block| &block.params) {
             *pending.uses.entry(param).or_default() += 1;
         }
-        pending.add(&self.leaves, &mut grads);
+        pending.add(shared, &self.leaves, &mut grads);
         drop(grads);
+        shared.check()?;
         pending.flush(shared)?;
 
         let next_seed = (!blocks.is_empty()).then(|| draw_seed(&shared.devices[0]));
         for block in blocks {
-            self.through(&block, &mut pending)?;
+            self.through(shared, &block, &mut pending)?;
             shared.check()?;
             block.params.iter().for_each(|&param| *pending.uses.entry(param).or_default() -= 1);
             pending.flush(shared)?;
@@ -60,7 +62,7 @@ impl Tape {
         reached
     }
 
-    fn through(&self, block: &Node, pending: &mut Pending) -> Result<()> {
+    fn through(&self, shared: &Shared, block: &Node, pending: &mut Pending) -> Result<()> {
         let Some(grad) = block.grad.take() else { return Ok(()) };
         let graph = block.graph.take().ok_or_else(|| {
             Error::Usage(
@@ -73,7 +75,10 @@ impl Tape {
         }
         let mut grads = (graph.output * grad.autodiff()).sum().backward();
         graph.inputs.iter().for_each(|input| input.pass_back(&mut grads));
-        pending.add(&graph.leaves, &mut grads);
+        pending.add(shared, &graph.leaves, &mut grads);
+        drop(graph.leaves);
+        // A weight that outlives its graph must keep its value past the step.
+        graph.loans.iter().filter_map(Weak::upgrade).for_each(|loan| loan.fetch());
         let captured = self.leaves.iter().any(|leaf| leaf.tensor.take_grad(&mut grads).is_some())
             || self.exits.iter().any(|exit| exit.tensor.take_grad(&mut grads).is_some());
         if captured { Err(captured_tensor()) } else { Ok(()) }
@@ -96,12 +101,21 @@ fn plus(sum: Option<Tensor<1>>, grad: Tensor<1>) -> Tensor<1> {
 }
 
 impl Pending {
-    fn add(&mut self, leaves: &[Leaf], grads: &mut Gradients) {
-        for leaf in leaves {
-            if let Some(grad) = leaf.tensor.take_grad(grads) {
-                let sum = plus(self.sums.remove(&leaf.param), grad);
-                self.sums.insert(leaf.param, sum);
-            }
+    fn add(&mut self, shared: &Shared, leaves: &[Leaf], grads: &mut Gradients) {
+        for Leaf { param, tensor, rows } in leaves {
+            let Some(grad) = tensor.take_grad(grads) else { continue };
+            let sum = match (self.sums.remove(param), rows) {
+                (sum, None) => plus(sum, grad),
+                (sum, Some(rows)) => {
+                    let spec = &shared.layout.params[*param];
+                    let zeros = || Tensor::zeros([spec.numel()], (&grad.device(), grad.dtype()));
+                    let in_rows = |flat: Tensor<1>| flat.reshape([-1, spec.shape[1] as i64]);
+                    let sum = in_rows(sum.unwrap_or_else(zeros));
+                    sum.select_assign(0, rows.clone(), in_rows(grad), IndexingUpdateOp::Add)
+                        .reshape([-1])
+                }
+            };
+            self.sums.insert(*param, sum);
         }
     }
 
@@ -117,6 +131,7 @@ impl Pending {
             param: *param,
             values: Floats::new(*dtype, data.as_bytes()),
         });
-        lock(&shared.core).reduce(&gradients.collect::<Vec<_>>()).block_on()
+        let gradients: Vec<_> = gradients.collect();
+        lock(&shared.core).reduce(&gradients).block_on()
     }
 }

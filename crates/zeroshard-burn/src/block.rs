@@ -2,12 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use burn::module::Module;
 use burn::tensor::{Device, Distribution, Int, Tensor};
 use zeroshard::Error;
 
+use crate::loan::Loan;
 use crate::survey::{Hollow, map, survey};
 use crate::weights::{Leaf, Scope, Shared, Tap};
 
@@ -46,6 +47,7 @@ pub(crate) struct Graph {
     pub output: Tensor<1>,
     pub leaves: Vec<Leaf>,
     pub inputs: Vec<Edge>,
+    pub loans: Vec<Weak<Loan>>,
 }
 
 /// A leaf of one graph that stands for a block's output.
@@ -143,7 +145,8 @@ impl Pass {
     ///
     /// The block's gradients are reduced and freed as soon as backward has passed it. If its weights
     /// are sharded, they are gathered for the call and released after it, and backward gathers them
-    /// again and repeats the call with the same random numbers.
+    /// again. With FP8 layers, or on another back end than Flex, backward then also repeats the call,
+    /// with the same random numbers.
     ///
     /// `forward` gets `inputs` as tensors. It may capture constants, such as tokens or a mask.
     ///
@@ -177,7 +180,7 @@ impl Pass {
         self.run(module, inputs, forward, false)
     }
 
-    /// Like [`block`](Self::block), but recomputed at every stage, so that it keeps no activations.
+    /// Like [`block`](Self::block), but backward always repeats the call, so that it keeps no activations.
     pub fn recomputed_block<M: Module + 'static, I: Inputs, const D: usize>(
         &self,
         module: &M,
@@ -196,14 +199,22 @@ impl Pass {
     ) -> Activation<D> {
         let shared = Arc::clone(&self.shared);
         let mut template = map(module.clone(), &mut Hollow(&shared.indices));
+        let entries = survey(&template);
+        let mut params = entries.iter().filter_map(|entry| shared.indices.get(&entry.id));
+        let is_stuck =
+            |&param: &usize| !shared.layout.bucket_of(param).kept && !shared.can_lend(param);
+        let recompute = always_recompute || params.any(is_stuck);
+        let is_lending = self.training && !recompute;
         let call = move |template: M, tracked: bool| {
             let ((module, scope), mut edges) =
-                (Scope::open(&shared, template, tracked), Vec::new());
+                (Scope::open(&shared, template, tracked, is_lending), Vec::new());
             let output = scope.enter(|| forward(&module, inputs.open(tracked, &mut edges)));
             let graph = Graph {
                 output: output.clone().reshape([-1]),
                 leaves: scope.take_leaves(),
                 inputs: edges,
+                // SAFETY: `forward` has returned.
+                loans: unsafe { scope.give_back() },
             };
             (output, graph, scope.params_read())
         };
@@ -211,10 +222,6 @@ impl Pass {
             return Activation { value: call(template, false).0, source: None };
         }
 
-        let entries = survey(&template);
-        let mut params = entries.iter().filter_map(|entry| self.shared.indices.get(&entry.id));
-        let recompute =
-            always_recompute || params.any(|&param| !self.shared.layout.bucket_of(param).kept);
         // Every block reseeds, so that a model draws the same random numbers at every stage.
         let device = self.shared.devices[0].clone();
         let seed = draw_seed(&device);

@@ -78,7 +78,7 @@ impl<M: Module> Engine<M> {
         run: impl FnOnce(&M, &Pass) -> T,
     ) -> Result<(T, Tape)> {
         lock(&self.shared.core).handle(Event::BeginForward).block_on()?;
-        let (model, scope) = Scope::open(&self.shared, template, training);
+        let (model, scope) = Scope::open(&self.shared, template, training, false);
         let pass = Pass::new(&self.shared, training);
         let output = scope.enter(|| run(&model, &pass));
         self.shared.check()?;
@@ -112,10 +112,11 @@ impl<M: Module> Engine<M> {
             ));
         }
         let loss = loss.cast(DType::F32);
+        let value = loss.clone().into_scalar();
         let core = lock(&self.shared.core);
         let scale = core.loss_scale();
         core.begin_backward(weight, scale).block_on()?;
-        core.note_loss(loss.clone().into_scalar(), weight);
+        core.note_loss(value, weight);
         drop(core);
         // A loss that reads only frozen weights adds nothing, but the other ranks' may.
         if loss.is_tracked() {

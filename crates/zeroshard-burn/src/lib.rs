@@ -31,7 +31,8 @@
 //! ```
 //!
 //! Any module trains at any stage. Burn has no gradient hooks, so stages 2 and 3 also save memory
-//! *during* a pass only if its forward is written as blocks: see [`Pass::block`].
+//! *during* a pass only if its forward is written as blocks: see [`Pass::block`]. [`ops`] has
+//! faster forms of a transformer's operations.
 //!
 //! # Limits
 //!
@@ -47,6 +48,8 @@ mod builder;
 mod checkpoint;
 mod engine;
 mod fp8;
+mod loan;
+pub mod ops;
 mod rescue;
 mod state;
 mod survey;

@@ -3,14 +3,17 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use burn::module::{Module, Param, ParamId};
-use burn::tensor::{AllocationProperty, Bytes, DType, Device, Gradients, Tensor, TensorData};
+use burn::tensor::{AllocationProperty, Bytes, DType, Device, Gradients, Int, Tensor, TensorData};
 use zeroshard::frontend::fp8::Scales;
 use zeroshard::frontend::{self, Dtype, FutureExt, Layout, lock};
 use zeroshard::{Error, Result};
 
+use crate::loan::Loan;
 use crate::survey::{Each, map, stand_in};
 
 /// Flat weights without autodiff, by parameter.
@@ -28,6 +31,8 @@ pub(crate) struct Shared {
     pub stepping: Mutex<()>,
     /// The weights that stay whole between uses.
     kept: Mutex<Cache>,
+    /// Counts the changes of the weights.
+    version: AtomicU64,
     /// The first error in code that Burn gives no way to return one from.
     failure: Mutex<Option<Error>>,
 }
@@ -57,12 +62,14 @@ impl Shared {
             fp8,
             stepping: Mutex::default(),
             kept: Mutex::default(),
+            version: AtomicU64::new(0),
             failure: Mutex::default(),
         }
     }
 
     /// Gathers the kept weights again, after they have changed.
     pub fn refresh(&self) -> Result<()> {
+        self.version.fetch_add(1, Ordering::Relaxed);
         let mut kept = lock(&self.kept);
         kept.clear();
         let buckets = self.layout.buckets.iter().filter(|bucket| bucket.kept);
@@ -70,21 +77,42 @@ impl Shared {
         gathers.into_iter().try_for_each(|gather| self.gather(gather, &mut kept))
     }
 
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Relaxed)
+    }
+
+    /// The bytes of a gather's buckets.
+    pub fn buckets(&self, gather: usize) -> Result<HashMap<usize, bytes::Bytes>> {
+        let leases = lock(&self.core).gather(gather).block_on()?.into_iter();
+        Ok(leases.map(|(bucket, lease)| (bucket, bytes::Bytes::from_owner(lease))).collect())
+    }
+
+    /// A parameter's bucket, and its bytes in that.
+    pub fn place_of(&self, param: usize) -> (usize, Range<usize>) {
+        let (place, spec) = (self.layout.places[param], &self.layout.params[param]);
+        let size = spec.dtype.size();
+        (place.bucket, place.offset * size..(place.offset + spec.numel()) * size)
+    }
+
+    /// Whether a graph can have tensors of `param` without keeping it gathered.
+    pub fn can_lend(&self, param: usize) -> bool {
+        self.devices[param] == Device::flex() && self.layout.bucket_of(param).fp8_gather.is_none()
+    }
+
+    fn tensor(&self, param: usize, bytes: Bytes) -> Tensor<1> {
+        let spec = &self.layout.params[param];
+        let dtype = burn_dtype(spec.dtype);
+        let data = TensorData::from_bytes(bytes, [spec.numel()], dtype);
+        Tensor::from_data(data, (&self.devices[param], dtype))
+    }
+
     /// On the CPU the tensors are views of the gathered buffer, which Burn copies before a write.
     fn gather(&self, gather: usize, cache: &mut Cache) -> Result<()> {
-        for (bucket, lease) in lock(&self.core).gather(gather).block_on()? {
-            let (bucket, buffer) = (&self.layout.buckets[bucket], bytes::Bytes::from_owner(lease));
-            let (size, dtype) = (bucket.dtype.size(), burn_dtype(bucket.dtype));
-            for &param in &bucket.params {
-                let (offset, numel) =
-                    (self.layout.places[param].offset, self.layout.params[param].numel());
-                let bytes = buffer.slice(offset * size..(offset + numel) * size);
-                let data = TensorData::from_bytes(
-                    Bytes::from_shared(bytes, AllocationProperty::Other),
-                    [numel],
-                    dtype,
-                );
-                cache.insert(param, Tensor::from_data(data, (&self.devices[param], dtype)));
+        for (bucket, buffer) in self.buckets(gather)? {
+            for &param in &self.layout.buckets[bucket].params {
+                let bytes = buffer.slice(self.place_of(param).1);
+                let bytes = Bytes::from_shared(bytes, AllocationProperty::Other);
+                cache.insert(param, self.tensor(param, bytes));
             }
         }
         Ok(())
@@ -116,6 +144,8 @@ impl<const D: usize> Tap for Tensor<D> {
 pub(crate) struct Leaf {
     pub param: usize,
     pub tensor: Box<dyn Tap>,
+    /// The parameter's rows that the tensor has, if not all.
+    pub rows: Option<Tensor<1, Int>>,
 }
 
 /// One use of a module. The weights that it gathers live as long as the module or its graph.
@@ -123,7 +153,11 @@ pub(crate) struct Scope {
     pub shared: Arc<Shared>,
     /// Whether parameters that are trained join the autodiff graph.
     tracked: bool,
+    /// Whether sharded weights are [loans](Loan).
+    is_lending: bool,
     gathered: Mutex<Cache>,
+    /// By gather.
+    loans: Mutex<HashMap<usize, Arc<Loan>>>,
     /// The buckets that were gathered in FP8.
     in_fp8: Mutex<HashMap<usize, bytes::Bytes>>,
     leaves: Mutex<Vec<Leaf>>,
@@ -154,15 +188,33 @@ impl Scope {
     }
 
     /// Returns `module` with lazy parameters that read the engine's weights.
-    pub fn open<M: Module>(shared: &Arc<Shared>, module: M, tracked: bool) -> (M, Arc<Self>) {
-        let (gathered, in_fp8, leaves, read) = Default::default();
+    pub fn open<M: Module>(
+        shared: &Arc<Shared>,
+        module: M,
+        tracked: bool,
+        is_lending: bool,
+    ) -> (M, Arc<Self>) {
+        let (shared, (gathered, loans, in_fp8, leaves, read)) =
+            (Arc::clone(shared), Default::default());
         let scope =
-            Arc::new(Self { shared: Arc::clone(shared), tracked, gathered, in_fp8, leaves, read });
+            Arc::new(Self { shared, tracked, is_lending, gathered, loans, in_fp8, leaves, read });
         (map(module, &mut Lazy { scope: &scope, made: HashMap::new() }), scope)
     }
 
     pub fn take_leaves(&self) -> Vec<Leaf> {
         std::mem::take(&mut lock(&self.leaves))
+    }
+
+    /// Gives back the weights that are on loan. A tensor of them that is read again fetches them.
+    ///
+    /// # Safety
+    ///
+    /// The code that used the module must have returned.
+    pub unsafe fn give_back(&self) -> Vec<Weak<Loan>> {
+        let loans = std::mem::take(&mut *lock(&self.loans));
+        // SAFETY: the caller's promise.
+        loans.values().for_each(|loan| unsafe { loan.give_back() });
+        loans.values().map(Arc::downgrade).collect()
     }
 
     pub fn params_read(&self) -> Vec<usize> {
@@ -175,6 +227,11 @@ impl Scope {
             return tensor.clone();
         }
         let (shared, mut gathered) = (&self.shared, lock(&self.gathered));
+        if self.is_lending && shared.can_lend(param) {
+            let (gather, mut loans) = (shared.layout.bucket_of(param).gather, lock(&self.loans));
+            let loan = loans.entry(gather).or_insert_with(|| Loan::new(shared, gather));
+            return shared.tensor(param, loan.bytes(param));
+        }
         if !gathered.contains_key(&param)
             && let Err(error) = shared.gather(shared.layout.bucket_of(param).gather, &mut gathered)
         {
@@ -190,11 +247,8 @@ impl Scope {
         let (layout, mut buckets) = (&self.shared.layout, lock(&self.in_fp8));
         let (place, spec) = (layout.places[param], layout.bucket_of(param));
         if let Some(gather) = spec.fp8_gather.filter(|_| !buckets.contains_key(&place.bucket)) {
-            let leases = lock(&self.shared.core).gather(gather).block_on();
-            let leases = leases.map_err(|error| self.shared.fail(error)).unwrap_or_default();
-            buckets.extend(
-                leases.into_iter().map(|(at, lease)| (at, bytes::Bytes::from_owner(lease))),
-            );
+            let gathered = self.shared.buckets(gather).map_err(|error| self.shared.fail(error));
+            buckets.extend(gathered.unwrap_or_default());
         }
         let bucket =
             buckets.entry(place.bucket).or_insert_with(|| vec![0; spec.gathered_len].into());
@@ -204,6 +258,13 @@ impl Scope {
     /// A leaf of one element, for an operation that registers the whole gradient of `param` on it.
     pub fn weightless_leaf(&self, param: usize, trained: bool) -> Tensor<2> {
         self.track(param, Tensor::zeros([1, 1], &self.shared.devices[param]), trained)
+    }
+
+    /// A leaf for `value`, which is these `rows` of a trained `param`.
+    pub fn track_rows(&self, param: usize, value: Tensor<2>, rows: Tensor<1, Int>) -> Tensor<2> {
+        let value = value.autodiff().require_grad();
+        lock(&self.leaves).push(Leaf { param, tensor: Box::new(value.clone()), rows: Some(rows) });
+        value
     }
 
     fn value<const D: usize>(&self, param: usize, device: &Device, trained: bool) -> Tensor<D> {
@@ -217,7 +278,7 @@ impl Scope {
         lock(&self.read).push(param);
         let value = value.autodiff().set_require_grad(trained && self.tracked);
         if value.is_require_grad() {
-            lock(&self.leaves).push(Leaf { param, tensor: Box::new(value.clone()) });
+            lock(&self.leaves).push(Leaf { param, tensor: Box::new(value.clone()), rows: None });
         }
         value
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use zeroshard::checkpoint::{Checkpoint, Progress, export};
 use zeroshard::frontend::Dtype;
+use zeroshard::pretrained::ADAPTER_CONFIG;
 
 use crate::say;
 
@@ -41,12 +42,23 @@ pub fn run(args: &Args) -> Result<()> {
 /// Exports, and says what was written.
 pub fn write(checkpoint: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
     let mut checkpoint = Checkpoint::open(checkpoint)?;
+    let is_adapter = checkpoint.carried()?.contains_key(ADAPTER_CONFIG);
+    for key in checkpoint.manifest.keys.iter_mut().filter(|_| is_adapter) {
+        key.name = in_peft(&key.name);
+    }
     export(&mut checkpoint, folder, dtype, &Progress::default())?;
     let without = match checkpoint.manifest.params.iter().filter(|p| p.dtype.is_none()).count() {
-        0 => String::new(),
+        absent if absent == 0 || is_adapter => String::new(),
         absent => format!(", without {absent} frozen parameter(s) that the save left out"),
     };
     let (from, to) = (checkpoint.path().display(), folder.display());
-    say(&format!("Wrote the model of {from} to {to} in {dtype}{without}"));
+    let what = if is_adapter { "adapter" } else { "model" };
+    say(&format!("Wrote the {what} of {from} to {to} in {dtype}{without}"));
     Ok(())
+}
+
+/// What peft calls a parameter of an adapter that `train` made.
+pub fn in_peft(name: &str) -> String {
+    let name = name.replace(".lora.a", ".lora_A.weight").replace(".lora.b", ".lora_B.weight");
+    format!("base_model.model.{name}")
 }

@@ -1,6 +1,8 @@
 //! The `zeroshard` command line. It is a library so that the Python wheel can carry it too.
 
 mod export;
+#[cfg(feature = "train")]
+mod generate;
 mod inspect;
 #[cfg(feature = "train")]
 mod llama;
@@ -27,9 +29,12 @@ const BAD_USAGE: u8 = 2;
 #[derive(Parser)]
 #[command(name = "zeroshard", bin_name = "zeroshard", version)]
 enum Command {
-    /// Train a Llama on a text file or folder
+    /// Train or fine-tune a language model on text or chats
     #[cfg(feature = "train")]
     Train(train::Args),
+    /// Continue a prompt with a model, or answer it if the model has a chat template
+    #[cfg(feature = "train")]
+    Generate(generate::Args),
     /// One rank of `train`, which starts it
     #[cfg(feature = "train")]
     #[command(name = train::RANK_COMMAND, hide = true)]
@@ -84,6 +89,8 @@ fn execute(command: Command) -> Result<u8> {
         Command::Train(args) => train::run(&args),
         #[cfg(feature = "train")]
         Command::TrainRank { descriptor } => train::run_rank(descriptor),
+        #[cfg(feature = "train")]
+        Command::Generate(args) => generate::run(&args).map(|()| 0),
         Command::AsDeepspeed { command } => stand_in::run_as_deepspeed(&command),
         Command::Deepspeed(launcher) => launcher.run(),
         Command::Plan(args) => plan::run(&args).map(|()| 0),

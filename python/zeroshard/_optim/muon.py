@@ -20,8 +20,8 @@ class Muon(BuiltIn):
     ) -> None:
         self._halves = {True: muon, False: adam}
         self._names = {id(param): name for name, param in model.named_parameters()}
-        shared = {key: settings_of(muon)[key] for key in ("lr", "weight_decay", "momentum")}
-        super().__init__(params, {"rule": {"Muon": {}}} | shared)
+        rule = {"Muon": {"momentum": muon["rule"]["Muon"]["momentum"]}}
+        super().__init__(params, muon | {"rule": rule})
 
     def add_param_group(self, group: Group) -> None:
         given = group["params"]

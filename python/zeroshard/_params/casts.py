@@ -17,7 +17,7 @@ _PRODUCTS = {
 }
 _MARK = "_zeroshard_cast_of"
 
-# The sharded parameters of the operation under way, by id.
+# The sharded parameters of the operation under way, by id, if autocast is on.
 _operands: list[set[int]] = []
 
 
@@ -33,7 +33,7 @@ def cast_ahead(func: Callable[..., Any], param: Tensor, alias: Tensor) -> Tensor
 
 
 def call_on(params: list[Any], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    _operands.append(set(map(id, params)))
+    _operands.append(set(map(id, params)) if torch._C._is_any_autocast_enabled() else set())
     try:
         return func(*args, **kwargs)
     finally:
@@ -42,7 +42,7 @@ def call_on(params: list[Any], func: Callable[..., Any], args: Any, kwargs: Any)
 
 def original_of(copy: Tensor) -> Tensor | None:
     """The parameter whose elements ``copy`` has in the same order in memory, in another dtype."""
-    if not _operands or copy.is_inference() or copy._version != 0:
+    if not (_operands and _operands[-1]) or copy.is_inference() or copy._version != 0:
         return None
     if (node := copy.grad_fn) is None or not node.name().startswith("ToCopy"):
         return vars(copy).get(_MARK)
@@ -50,7 +50,7 @@ def original_of(copy: Tensor) -> Tensor | None:
     while source is not None and source.name().startswith("AliasBackward"):
         source = source.next_functions[0][0]
     leaf: Any = getattr(source, "variable", None)
-    if id(leaf) not in _operands[-1] or not torch.is_autocast_enabled(copy.device.type):
+    if id(leaf) not in _operands[-1]:
         return None
     is_alike = (copy.shape, copy.device) == (leaf.shape, leaf.device) and copy.is_contiguous()
     return leaf if is_alike else None

@@ -88,7 +88,9 @@ class Forward:
 
         return _Hook(notice)
 
-    def _hooks(self, module: nn.Module, own: list[EngineHandle], is_root: bool) -> tuple[Callable[..., None], ...]:
+    def _hooks(
+        self, module: nn.Module, own: list[EngineHandle], is_root: bool
+    ) -> tuple[Callable[..., None], ...]:
         @torch.compiler.disable
         def before(called: nn.Module, args: object) -> None:
             if called is module:

@@ -1,5 +1,8 @@
 //! Blocks that branch, and blocks that are misused.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use burn::nn::Linear;
 use burn::tensor::{DType, Tensor};
 
@@ -59,4 +62,32 @@ fn a_block_that_captures_a_parameter_is_refused() {
             assert!(error.to_string().contains("pass it as an input"));
         });
     }
+}
+
+#[test]
+fn a_block_runs_once_at_stage_3_and_a_weight_that_it_lets_out_keeps_its_value() {
+    on_ranks(2, |world| {
+        let mut engine = engine::<Routed>(&config(3, "flat", SGD, ""), world);
+        let (before, seen) = (weights(&engine), Rc::new(RefCell::new(Vec::new())));
+        let loss = engine.forward(|model, pass| {
+            let outputs = [0, 1].map(|nth| {
+                let seen = Rc::clone(&seen);
+                pass.block(&model.experts[nth], (), move |layer, ()| {
+                    seen.borrow_mut().push(layer.weight.val().inner());
+                    layer.forward(noise([4, 3], 0, DType::F32))
+                })
+            });
+            mse(outputs[0].clone().into_tensor(), 0)
+        });
+        assert_eq!(engine.memory_report().gathered, 0);
+        engine.backward(loss.unwrap()).unwrap();
+        engine.step().unwrap();
+        let read = |nth: usize| Vec::from_iter(seen.borrow()[nth].to_data().iter::<f32>());
+        assert_eq!((seen.borrow().len(), &read(0)), (2, &before["experts.0.weight"]));
+        assert_ne!(weights(&engine)["experts.0.weight"], before["experts.0.weight"]);
+        // No backward reached the second block, so its weight is gone.
+        read(1);
+        let error = engine.evaluate(|_, _| ()).unwrap_err();
+        assert!(error.to_string().contains("keep no weight past its block"));
+    });
 }

@@ -8,6 +8,7 @@ mod harness;
 mod models;
 mod muon;
 mod offload;
+mod ops;
 mod ownership;
 mod parity;
 mod precision;

@@ -1,68 +1,84 @@
-//! Causal grouped-query attention with rotary positions, in fp32.
+//! What attention knows beside its inputs: where each token stands, and the keys and values of earlier ones.
 
-use burn::tensor::activation::softmax;
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use burn::tensor::{Device, Tensor, TensorData};
+use zeroshard_burn::ops;
 
 use super::config::LlamaConfig;
+use super::family::Reach;
 
-/// The tables that all layers share for one batch shape.
-#[derive(Clone, Debug)]
-pub struct Positions {
-    sequences: usize,
-    length: usize,
-    head_dim: usize,
-    /// `[1, 2, head_dim / 2 * tokens]`: the factors of a head's two halves.
-    cos: Tensor<3>,
-    /// The same for the two halves swapped, with the sign of the rotation.
-    sin: Tensor<3>,
-    /// `[1, 1, 1, keys, queries]`: minus infinity where the key comes later, else 0.
-    mask: Tensor<5>,
+/// One layer's keys and values of the tokens so far.
+type Past = Rc<RefCell<Option<[Tensor<2>; 2]>>>;
+
+/// What a sequence's earlier tokens left, so that each is computed once.
+pub struct Cache {
+    pub len: usize,
+    layers: Vec<Past>,
 }
 
-impl Positions {
-    pub fn new(config: &LlamaConfig, [sequences, length]: [usize; 2], device: &Device) -> Self {
-        let (mut cos, mut sin) = (Vec::new(), Vec::new());
-        for pair in 0..config.head_dim / 2 {
-            let frequency = config.rope.frequency(pair, config.head_dim);
-            let angles = (0..length).map(|position| position as f64 * frequency);
-            cos.extend(
-                angles.clone().map(|a| a.cos() as f32).collect::<Vec<_>>().repeat(sequences),
-            );
-            sin.extend(angles.map(|a| a.sin() as f32).collect::<Vec<_>>().repeat(sequences));
-        }
-        let halves = [1, 2, cos.len()];
-        let sin = sin.iter().map(|x| -x).chain(sin.iter().copied()).collect();
-        let hidden = |at: usize| if at / length > at % length { f32::NEG_INFINITY } else { 0.0 };
-        let mask = (0..length * length).map(hidden).collect();
-        Self {
-            sequences,
-            length,
-            head_dim: config.head_dim,
-            cos: Tensor::from_data(TensorData::new(cos.repeat(2), halves), device),
-            sin: Tensor::from_data(TensorData::new(sin, halves), device),
-            mask: Tensor::from_data(TensorData::new(mask, [1, 1, 1, length, length]), device),
-        }
+impl Cache {
+    pub fn new(config: &LlamaConfig) -> Self {
+        Self { len: 0, layers: (0..config.layers).map(|_| Past::default()).collect() }
     }
+}
 
-    /// Takes and returns `[heads * head_dim, tokens]`; `k` and `v` may have fewer heads than `q`.
-    pub fn attend(&self, q: Tensor<2>, k: Tensor<2>, v: Tensor<2>) -> Tensor<2> {
-        let shape = q.dims();
-        let kv_heads = k.dims()[0] / self.head_dim;
-        // Views of `[kv_heads, group, sequences, head_dim, length]`. Keys and values have a group
-        // of one, which the matmuls broadcast.
-        let split = |x: Tensor<2>| {
-            let group = x.dims()[0] / self.head_dim / kv_heads;
-            x.reshape([kv_heads, group, self.head_dim, self.sequences, self.length]).swap_dims(2, 3)
+/// The tokens of one pass, as one layer sees them.
+#[derive(Clone)]
+pub struct Context {
+    head_dim: usize,
+    /// Cosines and sines, if the layer has rotary positions.
+    angles: Option<[Tensor<2>; 2]>,
+    first_keys: Rc<[usize]>,
+    past: Option<Past>,
+}
+
+impl Context {
+    /// Each layer's, for sequences of these `lengths` that lie end to end. With a cache there is one.
+    pub fn all(
+        config: &LlamaConfig,
+        lengths: &[usize],
+        cache: Option<&Cache>,
+        device: &Device,
+    ) -> Vec<Self> {
+        let (head_dim, known) = (config.head_dim, cache.map_or(0, |cache| cache.len));
+        let positions = Vec::from_iter(lengths.iter().flat_map(|len| known..known + len));
+        let rates =
+            Vec::from_iter((0..head_dim / 2).map(|pair| config.rope.frequency(pair, head_dim)));
+        let angles = [f64::cos, f64::sin].map(|wave| {
+            let angles =
+                positions.iter().flat_map(|&at| rates.iter().map(move |rate| at as f64 * rate));
+            let values = angles.map(|angle| wave(angle) as f32).collect();
+            Tensor::from_data(TensorData::new(values, [positions.len(), rates.len()]), device)
+        });
+        let of_layer = |layer: usize| {
+            let Reach { window, is_rotary } = config.reach(layer);
+            let earlier = |position: usize| window.map_or(position, |most| position.min(most - 1));
+            Self {
+                head_dim,
+                angles: is_rotary.then(|| angles.clone()),
+                first_keys: (known..).zip(&positions).map(|(own, &at)| own - earlier(at)).collect(),
+                past: cache.map(|cache| Rc::clone(&cache.layers[layer])),
+            }
         };
-        let q = split(self.rotate(q) * (self.head_dim as f64).powf(-0.5));
-        let scores = split(self.rotate(k)).swap_dims(3, 4).matmul(q) + self.mask.clone();
-        split(v).matmul(softmax(scores, 3)).swap_dims(2, 3).reshape(shape)
+        (0..config.layers).map(of_layer).collect()
     }
 
-    fn rotate(&self, x: Tensor<2>) -> Tensor<2> {
-        let shape = x.dims();
-        let x = x.reshape([shape[0] / self.head_dim, 2, self.head_dim / 2 * shape[1]]);
-        let swapped = Tensor::cat(vec![x.clone().narrow(1, 1, 1), x.clone().narrow(1, 0, 1)], 1);
-        (swapped * self.sin.clone() + x * self.cos.clone()).reshape(shape)
+    /// Takes and returns `[tokens, heads * head_dim]`; `k` and `v` may have fewer heads than `q`.
+    pub fn attend(&self, q: Tensor<2>, k: Tensor<2>, v: Tensor<2>) -> Tensor<2> {
+        let rotate = |x| match self.angles.clone() {
+            Some([cos, sin]) => ops::rotate(x, cos, sin),
+            None => x,
+        };
+        let mut both = [rotate(k), v];
+        if let Some(past) = &self.past {
+            if let Some(old) = past.take() {
+                both = [0, 1].map(|nth| Tensor::cat(vec![old[nth].clone(), both[nth].clone()], 0));
+            }
+            past.replace(Some(both.clone()));
+        }
+        let [k, v] = both;
+        ops::attention(rotate(q), k, v, self.head_dim, &self.first_keys)
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::family::{Family, Reach};
 use super::json::{self, Object};
 use super::rope::Rope;
 
@@ -15,6 +16,7 @@ const MAX_SIZE: usize = 1 << 24;
 /// Everything about a Llama but its weights.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LlamaConfig {
+    pub family: Family,
     pub vocab: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -25,7 +27,12 @@ pub struct LlamaConfig {
     pub max_positions: usize,
     pub norm_eps: f64,
     pub rope: Rope,
-    pub attention_bias: bool,
+    /// By layer. One that isn't listed has the full reach.
+    pub reaches: Vec<Reach>,
+    /// Whether each head's queries and keys are normed.
+    pub head_norms: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
     pub mlp_bias: bool,
     pub tied: bool,
 }
@@ -33,6 +40,7 @@ pub struct LlamaConfig {
 impl LlamaConfig {
     /// The model that trains from scratch, on bytes.
     pub const BYTE_LEVEL: Self = Self {
+        family: Family::Llama,
         vocab: 256,
         hidden: 96,
         intermediate: 256,
@@ -43,7 +51,10 @@ impl LlamaConfig {
         max_positions: 4096,
         norm_eps: 1e-5,
         rope: Rope::plain(10_000.0),
-        attention_bias: false,
+        reaches: Vec::new(),
+        head_norms: false,
+        qkv_bias: false,
+        output_bias: false,
         mlp_bias: false,
         tied: true,
     };
@@ -54,11 +65,27 @@ impl LlamaConfig {
         Self::from_json(&object).with_context(|| path.display().to_string())
     }
 
+    pub fn reach(&self, layer: usize) -> Reach {
+        self.reaches.get(layer).copied().unwrap_or(Reach::FULL)
+    }
+
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        match tokens.iter().find(|&&token| token as usize >= self.vocab) {
+            Some(token) => bail!(
+                "the tokenizer gives token {token}, but vocab_size is {}; use the model's own tokenizer.json",
+                self.vocab
+            ),
+            None => Ok(()),
+        }
+    }
+
     /// Absent keys take transformers' defaults, except for the sizes that every model states.
     fn from_json(json: &Object) -> Result<Self> {
-        check_architecture(json)?;
+        let family = Family::of(json)?;
+        check_options(json)?;
         let size = |key: &str, default: Option<usize>| {
-            let size = json.get(key, "a whole number")?.or(default);
+            let usual = family.default_size(key).filter(|_| !json.has(key) || default.is_none());
+            let size = json.get(key, "a whole number")?.or(usual).or(default);
             let size =
                 size.with_context(|| format!("{key} is missing; use the model's own file"))?;
             let max = if key == "num_hidden_layers" { MAX_LAYERS } else { MAX_SIZE };
@@ -74,40 +101,36 @@ impl LlamaConfig {
             "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
         );
         ensure!(head_dim % 2 == 0, "head_dim must be even for rotary positions, not {head_dim}");
+        let layers = size("num_hidden_layers", None)?;
+        let mut reaches = family.reaches(json, layers)?;
+        while reaches.pop_if(|last| *last == Reach::FULL).is_some() {}
+        let is_smol = family == Family::SmolLM3;
+        let output_bias =
+            flag("attention_bias")? && ![Family::Mistral, Family::Qwen2].contains(&family);
         Ok(Self {
+            family,
             vocab: size("vocab_size", None)?,
             hidden,
             intermediate: size("intermediate_size", None)?,
-            layers: size("num_hidden_layers", None)?,
+            layers,
             heads,
             kv_heads,
             head_dim,
-            max_positions: size("max_position_embeddings", Some(2048))?,
+            max_positions: size("max_position_embeddings", None)?,
             norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            rope: Rope::from_json(json)?,
-            attention_bias: flag("attention_bias")?,
-            mlp_bias: flag("mlp_bias")?,
-            tied: flag("tie_word_embeddings")?,
+            rope: Rope::from_json(json, if is_smol { 2e6 } else { 1e4 })?,
+            reaches,
+            head_norms: family == Family::Qwen3,
+            qkv_bias: output_bias || family == Family::Qwen2,
+            output_bias,
+            mlp_bias: flag("mlp_bias")? && (is_smol || family == Family::Llama),
+            tied: json.get("tie_word_embeddings", "true or false")?.unwrap_or(is_smol),
         })
     }
 }
 
 /// Refuses whatever would make this crate's forward differ from the model's own.
-fn check_architecture(json: &Object) -> Result<()> {
-    const REMEDY: &str = "choose a LlamaForCausalLM model, such as HuggingFaceTB/SmolLM2-135M";
-    let classes: Vec<String> = json.get("architectures", "a list of names")?.unwrap_or_default();
-    let family: Option<String> = json.get("model_type", "a name")?;
-    let other_class = classes.iter().find(|class| !class.eq_ignore_ascii_case("LlamaForCausalLM"));
-    match (other_class, family) {
-        (Some(class), Some(family)) => {
-            bail!("unsupported architecture {class} ({family}); {REMEDY}")
-        }
-        (Some(class), None) => bail!("unsupported architecture {class}; {REMEDY}"),
-        (None, Some(family)) => {
-            ensure!(family == "llama", "unsupported architecture {family:?}; {REMEDY}")
-        }
-        (None, None) => ensure!(!classes.is_empty(), "model_type is missing; {REMEDY}"),
-    }
+fn check_options(json: &Object) -> Result<()> {
     if let Some(name) = json.get::<String>("hidden_act", "a name")? {
         ensure!(
             name == "silu" || name == "swish",
@@ -156,7 +179,12 @@ mod tests {
     #[test]
     fn refusals_name_the_cause() {
         for (changes, cause) in [
-            (json!({"model_type": "mistral"}), "mistral"),
+            (json!({"model_type": "gemma"}), "gemma"),
+            (
+                json!({"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": 0}),
+                "above 0",
+            ),
+            (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "each of the 2 layers"),
             (json!({"model_type": null}), "model_type is missing"),
             (
                 json!({"architectures": ["LlamaForTokenClassification"]}),

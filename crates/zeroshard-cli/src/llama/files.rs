@@ -9,16 +9,14 @@ use serde_json::{Map, json};
 use super::LlamaConfig;
 use super::hub::{CONFIG, TOKENIZER};
 
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
-/// What a model may have besides its config and tokenizer. Training doesn't read these.
-pub const OPTIONAL: [&str; 5] = [
-    TOKENIZER_CONFIG,
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "tokenizer.model",
-];
+/// What a model may have besides its config and tokenizer.
+pub const OPTIONAL: [&str; 5] =
+    [TOKENIZER_CONFIG, SPECIAL_TOKENS, GENERATION_CONFIG, CHAT_TEMPLATE, "tokenizer.model"];
 
 /// Contents by file name.
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -31,8 +29,8 @@ pub fn read(folder: &Path) -> Result<Files> {
         let bytes =
             std::fs::read(&path).with_context(|| format!("can't read {}", path.display()))?;
         // transformers reads only plain UTF-8.
-        let is_json = name.ends_with(".json");
-        Ok((name.to_owned(), if is_json { zeroshard::text::decode(&bytes).into() } else { bytes }))
+        let is_text = name != "tokenizer.model";
+        Ok((name.to_owned(), if is_text { zeroshard::text::decode(&bytes).into() } else { bytes }))
     };
     [CONFIG, TOKENIZER].into_iter().chain(optional).map(read).collect()
 }

@@ -1,4 +1,4 @@
-//! Finds the folder that `--model` means, downloading into Hugging Face's cache if it is a hub name.
+//! Finds the folder that a model's name means, downloading into Hugging Face's cache if it is a hub name.
 
 use std::path::{Path, PathBuf};
 
@@ -21,13 +21,16 @@ pub fn resolve(model: &Path) -> Result<PathBuf> {
     }
     ensure!(
         !model.exists(),
-        "--model {} is a file; give the folder that holds {CONFIG}",
+        "the model {} is a file; give the folder that holds {CONFIG}",
         model.display()
     );
     match model.to_str().filter(|name| is_hub_name(name)) {
         Some(name) => download(name),
         None => {
-            bail!("--model {} is neither a folder nor a hub name like OWNER/NAME", model.display())
+            bail!(
+                "the model {} is neither a folder nor a hub name like OWNER/NAME",
+                model.display()
+            )
         }
     }
 }
@@ -60,7 +63,7 @@ fn download(name: &str) -> Result<PathBuf> {
     // An unsupported model is refused before its weights are downloaded.
     LlamaConfig::from_file(&config)?;
     require(TOKENIZER)?;
-    // These only pass through to the fine-tuned model, and most models lack some.
+    // Most models lack some of these.
     OPTIONAL.into_iter().for_each(|file| drop(fetch(file)));
     if let Err(error) = fetch(SINGLE) {
         // The cache may know a sharded model's index without knowing that the single file is absent.

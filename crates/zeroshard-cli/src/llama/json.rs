@@ -23,6 +23,11 @@ impl Object {
             .map_err(|_| anyhow!("{key} must be {kind}, not {:.60}", value.to_string()))
     }
 
+    /// Whether `key` is there, even as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     /// The number at `key`, which must be above 0.
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         let number = self.get(key, "a number")?;

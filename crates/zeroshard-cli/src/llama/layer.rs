@@ -1,15 +1,12 @@
 //! One decoder layer. Field names and shapes are those of Hugging Face's checkpoints.
-//!
-//! Activations are `[features, tokens]`, the transpose of the usual. A projection is then
-//! `weight @ x` with the `[out, in]` weight as it is stored, and the weight's gradient comes out
-//! contiguous in that same shape, so nothing the size of a weight is ever transposed.
 
 use anyhow::Result;
 use burn::module::{Module, Param};
-use burn::tensor::activation::silu;
 use burn::tensor::{DType, Tensor};
+use zeroshard_burn::ops;
 
-use super::attention::Positions;
+use super::adapter::Adapter;
+use super::attention::Context;
 use super::config::LlamaConfig;
 use super::source::Scope;
 
@@ -23,19 +20,18 @@ pub struct Layer {
 
 impl Layer {
     pub fn new(config: &LlamaConfig, scope: &Scope) -> Result<Self> {
+        let norm = |name| RmsNorm::new(config.hidden, config, &scope.child(name));
         Ok(Self {
             self_attn: Attention::new(config, &scope.child("self_attn"))?,
             mlp: Mlp::new(config, &scope.child("mlp"))?,
-            input_layernorm: RmsNorm::new(config, &scope.child("input_layernorm"))?,
-            post_attention_layernorm: RmsNorm::new(
-                config,
-                &scope.child("post_attention_layernorm"),
-            )?,
+            input_layernorm: norm("input_layernorm")?,
+            post_attention_layernorm: norm("post_attention_layernorm")?,
         })
     }
 
-    pub fn forward(&self, x: Tensor<2>, positions: &Positions) -> Tensor<2> {
-        let x = self.self_attn.forward(self.input_layernorm.forward(x.clone()), positions) + x;
+    /// Takes and returns `[tokens, hidden]`.
+    pub fn forward(&self, x: Tensor<2>, context: &Context) -> Tensor<2> {
+        let x = self.self_attn.forward(self.input_layernorm.forward(x.clone()), context) + x;
         self.mlp.forward(self.post_attention_layernorm.forward(x.clone())) + x
     }
 }
@@ -46,24 +42,35 @@ struct Attention {
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
 }
 
 impl Attention {
     fn new(config: &LlamaConfig, scope: &Scope) -> Result<Self> {
-        let linear = |name, shape| Linear::new(shape, config.attention_bias, &scope.child(name));
+        let linear = |name, shape, biased| Linear::new(shape, biased, &scope.child(name));
+        let norm = |name| {
+            config.head_norms.then(|| RmsNorm::new(config.head_dim, config, &scope.child(name)))
+        };
         let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
         Ok(Self {
-            q_proj: linear("q_proj", [queries, config.hidden])?,
-            k_proj: linear("k_proj", [keys, config.hidden])?,
-            v_proj: linear("v_proj", [keys, config.hidden])?,
-            o_proj: linear("o_proj", [config.hidden, queries])?,
+            q_proj: linear("q_proj", [queries, config.hidden], config.qkv_bias)?,
+            k_proj: linear("k_proj", [keys, config.hidden], config.qkv_bias)?,
+            v_proj: linear("v_proj", [keys, config.hidden], config.qkv_bias)?,
+            o_proj: linear("o_proj", [config.hidden, queries], config.output_bias)?,
+            q_norm: norm("q_norm").transpose()?,
+            k_norm: norm("k_norm").transpose()?,
         })
     }
 
-    fn forward(&self, x: Tensor<2>, positions: &Positions) -> Tensor<2> {
-        let projections = [&self.q_proj, &self.k_proj, &self.v_proj];
-        let [q, k, v] = projections.map(|linear| linear.forward(x.clone()).cast(DType::F32));
-        self.o_proj.forward(positions.attend(q, k, v).cast(x.dtype()))
+    fn forward(&self, x: Tensor<2>, context: &Context) -> Tensor<2> {
+        let parts =
+            [(&self.q_proj, &self.q_norm), (&self.k_proj, &self.k_norm), (&self.v_proj, &None)];
+        let [q, k, v] = parts.map(|(linear, norm)| {
+            let y = linear.forward(x.clone()).cast(DType::F32);
+            norm.iter().fold(y, |y, norm| norm.forward(y))
+        });
+        self.o_proj.forward(context.attend(q, k, v).cast(x.dtype()))
     }
 }
 
@@ -85,31 +92,36 @@ impl Mlp {
     }
 
     fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.down_proj.forward(silu(self.gate_proj.forward(x.clone())) * self.up_proj.forward(x))
+        let (gate, up) = (self.gate_proj.forward(x.clone()), self.up_proj.forward(x));
+        self.down_proj.forward(ops::swiglu(gate, up))
     }
 }
 
 #[derive(Module, Debug)]
 pub struct Linear {
     pub weight: Param<Tensor<2>>,
-    pub bias: Option<Param<Tensor<1>>>,
+    bias: Option<Param<Tensor<1>>>,
+    lora: Option<Adapter>,
 }
 
 impl Linear {
     pub fn new(shape: [usize; 2], biased: bool, scope: &Scope) -> Result<Self> {
         let bias = biased.then(|| scope.param("bias", [shape[0]])).transpose()?;
-        Ok(Self { weight: scope.param("weight", shape)?, bias })
+        Ok(Self { weight: scope.param("weight", shape)?, bias, lora: Adapter::new(shape, scope)? })
+    }
+
+    pub fn tied(weight: Param<Tensor<2>>) -> Self {
+        Self { weight, bias: None, lora: None }
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let y = self.weight.val().matmul(x);
-        match &self.bias {
-            Some(bias) => y + bias.val().unsqueeze_dim(1),
-            None => y,
-        }
+        let y = ops::linear(x.clone(), self.weight.val());
+        let y = self.bias.iter().fold(y, |y, bias| y + bias.val().unsqueeze());
+        self.lora.iter().fold(y, |y, lora| y + lora.forward(x.clone()))
     }
 }
 
+/// Norms each row, or each head in it.
 #[derive(Module, Debug)]
 pub struct RmsNorm {
     weight: Param<Tensor<1>>,
@@ -117,14 +129,12 @@ pub struct RmsNorm {
 }
 
 impl RmsNorm {
-    pub fn new(config: &LlamaConfig, scope: &Scope) -> Result<Self> {
-        Ok(Self { weight: scope.param("weight", [config.hidden])?, eps: config.norm_eps })
+    pub fn new(width: usize, config: &LlamaConfig, scope: &Scope) -> Result<Self> {
+        Ok(Self { weight: scope.param("weight", [width])?, eps: config.norm_eps })
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let dtype = x.dtype();
-        let x = x.cast(DType::F32);
-        let scale = ((x.clone() * x.clone()).mean_dim(0) + self.eps).sqrt().recip();
-        (x * scale * self.weight.val().cast(DType::F32).unsqueeze_dim(1)).cast(dtype)
+        let (shape, weight) = (x.dims(), self.weight.val());
+        ops::rms_norm(x.reshape([-1, weight.dims()[0] as i64]), weight, self.eps).reshape(shape)
     }
 }

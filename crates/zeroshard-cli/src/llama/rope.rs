@@ -35,7 +35,7 @@ impl Rope {
     }
 
     /// Reads `rope_theta` and `rope_scaling`, or `rope_parameters`, which replaced both in transformers 5.
-    pub fn from_json(config: &Object) -> Result<Self> {
+    pub fn from_json(config: &Object, usual_theta: f64) -> Result<Self> {
         let old: Option<Object> = config.get("rope_scaling", "an object")?;
         let section = old.or(config.get("rope_parameters", "an object")?).unwrap_or_default();
         let optional = |key| anyhow::Ok(section.positive(key)?.or(config.positive(key)?));
@@ -61,7 +61,7 @@ impl Rope {
                 "unsupported rope scaling {other:?}; default, linear and llama3 are supported"
             ),
         };
-        Ok(Self { theta: optional("rope_theta")?.unwrap_or(10_000.0), scaling })
+        Ok(Self { theta: optional("rope_theta")?.unwrap_or(usual_theta), scaling })
     }
 
     /// Radians per position for pair number `pair` of a head with `head_dim` features.

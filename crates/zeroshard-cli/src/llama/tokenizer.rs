@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::json;
 
@@ -10,6 +10,12 @@ use super::json;
 const PIECE_BYTES: usize = 32 << 10;
 /// How many pieces are encoded at once, in parallel.
 const PIECES_AT_ONCE: usize = 32;
+
+/// The most bytes of a text that must be encoded in one piece.
+const MAX_ONE: usize = 4 << 20;
+
+/// The first byte of a token, and the one after its last.
+type Span = (usize, usize);
 
 pub enum Tokenizer {
     Bytes,
@@ -34,12 +40,25 @@ impl Tokenizer {
         };
         let mut tokens = Vec::new();
         for group in pieces(text, PIECE_BYTES).chunks(PIECES_AT_ONCE) {
-            let encodings = tokenizer.encode_batch_fast(group.to_vec(), false).map_err(|error| {
-                anyhow!("the model's tokenizer can't encode the text ({error}); choose another model")
-            })?;
+            let encodings =
+                tokenizer.encode_batch_fast(group.to_vec(), false).map_err(unencodable)?;
             tokens.extend(encodings.iter().flat_map(|encoding| encoding.get_ids()));
         }
         Ok(tokens)
+    }
+
+    /// A short text's tokens, and the bytes of each. With `framed`, the tokenizer adds its special ones.
+    pub fn encode_one(&self, text: &str, framed: bool) -> Result<(Vec<u32>, Vec<Span>)> {
+        let most = MAX_ONE >> 20;
+        ensure!(text.len() <= MAX_ONE, "it is over the limit of {most} MiB; split or shorten it");
+        let Self::Pretrained(tokenizer) = self else {
+            return Ok((0..)
+                .zip(text.bytes())
+                .map(|(at, byte)| (u32::from(byte), (at, at + 1)))
+                .unzip());
+        };
+        let encoding = tokenizer.encode(text, framed).map_err(unencodable)?;
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().to_vec()))
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
@@ -53,6 +72,15 @@ impl Tokenizer {
                 .map_err(|error| anyhow!("the model's tokenizer can't decode the sample: {error}")),
         }
     }
+}
+
+fn unencodable(error: tokenizers::Error) -> anyhow::Error {
+    anyhow!("the model's tokenizer can't encode the text ({error}); choose another model")
+}
+
+/// A model's text without the control characters, which a terminal would obey.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
 
 /// Cuts `text` into pieces of at most `limit` bytes. Where it can, it cuts before the space between

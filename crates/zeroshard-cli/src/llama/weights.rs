@@ -40,17 +40,21 @@ impl Weights {
         }
         Ok(Self { folder, unused: RefCell::new(tensors) })
     }
+}
 
+impl Source for Weights {
     /// A tensor left over means that the config describes another model.
-    pub fn check_all_used(self) -> Result<()> {
-        match self.unused.into_inner().into_keys().next() {
+    fn check_all_used(&self) -> Result<()> {
+        match self.unused.borrow().keys().next() {
             Some(name) => bail!("{}: the model has no place for {name}; {MISMATCH}", self.folder),
             None => Ok(()),
         }
     }
-}
 
-impl Source for Weights {
+    fn has(&self, name: &str) -> bool {
+        self.unused.borrow().contains_key(name)
+    }
+
     fn find(&self, name: &str, shape: &[usize]) -> Result<Lazy> {
         let (folder, stored) = (&self.folder, self.unused.borrow_mut().remove(name));
         let stored =

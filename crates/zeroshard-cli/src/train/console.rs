@@ -33,6 +33,11 @@ pub fn saving() -> checkpoint::Progress {
     })
 }
 
+/// Prints a result while the bar may be showing.
+pub fn say_above(text: &str) {
+    BAR.suspend(|| crate::say(text));
+}
+
 /// Prints what zeroshard's crates log.
 pub fn show_logs() {
     let printer = tracing_subscriber::fmt().event_format(Plain).with_writer(|| AboveBar).finish();

@@ -1,4 +1,4 @@
-//! Passes the checked job and its tokens from the parent to the ranks.
+//! Passes the checked job and its words from the parent to the ranks.
 //!
 //! They go through a file with no name, which the ranks inherit and map. So the input is read once,
 //! all ranks share one copy of the tokens, and nothing is left behind however the run ends.

@@ -3,35 +3,39 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard::frontend::comm::MAX_RANKS;
 
+use super::Args;
 use super::batches::Batches;
-use super::metrics::MetricsFile;
+use super::data::{self, Data, Input, Place};
+use super::metrics::{METRICS, MetricsFile};
 use super::recipe::{Defaults, Recipe};
 use super::resume::{Earlier, Run};
-use super::{Args, text};
-use crate::llama::files::{self, Files};
-use crate::llama::{Llama, LlamaConfig, Tokenizer, hub};
+use super::start::Start;
+use crate::llama::LlamaConfig;
 
-/// Fixes the initial weights, the batches and the sample.
-const SEED: u64 = 0;
 /// The most tokens in one rank's micro-batch.
 const MAX_TOKENS: usize = 1 << 16;
 /// The most elements in one activation: 4 GiB.
 const MAX_ACTIVATION: usize = 1 << 30;
+/// Unless a config says how, a step is split into micro-steps of at most this many tokens a rank.
+const USUAL_TOKENS: usize = 2048;
+/// Rows are cut to this many tokens by default.
+const ROW_TOKENS: usize = 1024;
 
-/// All that a rank needs besides the tokens. Paths are `OsString`s, which serialize even if not UTF-8.
+/// All that a rank needs besides the words, which are tokens and the ends of rows.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
-    /// The folder of a pretrained model.
-    model: Option<OsString>,
+    pub model: Start,
     pub recipe: Recipe,
     pub batches: Batches,
-    pub steps: u64,
+    pub training: Place,
+    pub validation: Option<Place>,
+    /// An `OsString` serializes even if it is not UTF-8.
     pub out: Option<OsString>,
     pub resume: bool,
     pub save_every: Option<u64>,
@@ -39,127 +43,104 @@ pub struct Job {
 }
 
 impl Job {
-    /// The job and the text's tokens. Quick checks come before a download.
+    /// The job and its words. Quick checks come before a download.
     pub fn prepare(args: &Args, ranks: usize) -> Result<(Self, Vec<u32>)> {
         ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             "--ranks must be from 1 to {MAX_RANKS}, not {ranks}"
         );
         let earlier = Earlier::find(args)?;
-        let args = &earlier.as_ref().map_or_else(|| args.clone(), |earlier| earlier.complete(args));
-        let defaults = Defaults::of(args.model.is_some());
-        let steps = args.steps.unwrap_or(defaults.steps);
+        let args = &earlier.as_ref().map_or_else(|| Ok(args.clone()), |own| own.complete(args))?;
         let done = earlier.as_ref().map_or(0, |earlier| earlier.steps_done);
+        let mut run = Run::new(args, earlier.as_ref())?;
+        let defaults = Defaults::of(&run);
+        run.steps = args.steps.unwrap_or(defaults.steps);
         ensure!(
-            done <= steps,
-            "--steps is {steps}, but the run has already taken {done}; raise it"
+            done <= run.steps,
+            "--steps is {}, but the run has already taken {done}; raise it",
+            run.steps
         );
-        let text = text::read(&args.text, args.out.as_deref())?;
-        let recipe = Recipe::new(args, earlier.as_ref().map(|e| &*e.run.config), steps, ranks)?;
-        let batch = recipe.config()?.batch(ranks)?;
+        let (out, eval) = (args.out.as_deref(), args.eval.as_deref());
+        let input = data::read(&args.data, out, eval)?;
+        let held_out = eval.map(|path| data::read(path, out, None)).transpose()?;
+        let given = Recipe::new(&run).check(args.config.as_deref(), ranks)?;
 
-        let folder = args.model.as_deref().map(hub::resolve).transpose()?;
-        let llama = llama_config(folder.as_deref())?;
-        let batches = Batches {
-            seed: SEED,
-            seq_len: args.seq_len.unwrap_or(defaults.seq_len.min(llama.max_positions)),
-            width: batch.micro.map_or(defaults.sequences, |micro| micro.saturating_mul(ranks)),
-            accumulation: batch.accumulation,
+        let model = Start::new(args.model.as_deref(), &mut run)?;
+        let (llama, tokenizer) = (model.config()?, model.tokenizer()?);
+        let usual = if let Input::Rows(_) = input { ROW_TOKENS } else { defaults.seq_len };
+        let (seq_len, most) =
+            (args.seq_len.unwrap_or(usual.min(llama.max_positions)), llama.max_positions);
+        ensure!(
+            (1..=most).contains(&seq_len),
+            "--seq-len must be from 1 to {most} for this model, not {seq_len}"
+        );
+        model.build(&Device::flex())?;
+        let mut words = Vec::new();
+        let mut encode = |path: &Path, input: &Input, needed: usize| {
+            let place = data::encode(
+                (path, input),
+                (&tokenizer, &|| model.manners()),
+                seq_len,
+                &mut words,
+            )?;
+            check_tokens(place.find(&words), path, needed, &llama).map(|()| place)
+        };
+        let training = encode(&args.data, &input, seq_len + 1)?;
+        let validation =
+            eval.zip(held_out).map(|(path, input)| encode(path, &input, 2)).transpose()?;
+        let data = training.find(&words);
+
+        let mut batches = Batches {
+            seed: run.seed,
+            seq_len,
+            sequences: given.sequences(run.batch, defaults.sequences, ranks),
+            accumulation: given.accumulation.unwrap_or(1),
             ranks,
         };
-        check_sizes(&batches, &llama)?;
-        model(folder.as_deref(), &Device::flex())?;
-
-        let tokens = tokenizer(folder.as_deref())?.encode(&text)?;
-        check_tokens(&tokens, &args.text, batches.seq_len, llama.vocab)?;
-        args.out.as_deref().map(|out| MetricsFile::open(out, done)).transpose()?;
-        let absolute = folder.as_deref().map(std::path::absolute).transpose()?;
-        let run = Run {
-            model: absolute.map(|folder| folder.to_string_lossy().into_owned()),
-            config: recipe.text.clone(),
-            stage: args.stage,
-            steps,
-            seq_len: batches.seq_len,
-            sequences: batches.width.saturating_mul(batches.accumulation),
-            text: format!("{:016x}", xxh3_64(bytemuck::cast_slice(&tokens))),
-        };
-        let (model, out) = (folder.map(OsString::from), args.out.clone().map(OsString::from));
-        let Args { resume, save_every, .. } = *args;
-        let job = Self { model, recipe, batches, steps, out, resume, save_every, run };
-        Ok((job, tokens))
-    }
-
-    pub fn is_pretrained(&self) -> bool {
-        self.model.is_some()
-    }
-
-    /// The model, with no weight in memory yet.
-    pub fn model(&self, device: &Device) -> Result<Llama> {
-        model(self.folder(), device)
-    }
-
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        tokenizer(self.folder())
-    }
-
-    /// The config and the tokenizer, for checkpoints to carry.
-    pub fn files(&self) -> Result<Files> {
-        self.folder().map_or_else(|| Ok(files::byte_level()), files::read)
-    }
-
-    fn folder(&self) -> Option<&Path> {
-        self.model.as_ref().map(Path::new)
+        let longest = data.longest(seq_len);
+        if given.accumulation.is_none() && (run.batch.is_some() || data.rows().is_some()) {
+            batches.accumulation = batches.width().div_ceil((USUAL_TOKENS / longest).max(1));
+        }
+        check_size(batches.width(), longest, &llama)?;
+        validation
+            .iter()
+            .try_for_each(|own| check_size(1, own.find(&words).longest(seq_len), &llama))?;
+        if let (None, Some(rows)) = (args.steps, data.rows()) {
+            run.steps = run.steps.max(rows.div_ceil(batches.sequences) as u64);
+        }
+        out.map(|out| MetricsFile::open(out, METRICS, done)).transpose()?;
+        (run.seq_len, run.sequences) = (seq_len, batches.sequences);
+        run.text = format!("{:016x}", xxh3_64(bytemuck::cast_slice(data.tokens)));
+        let accumulation = given.accumulation.is_none().then_some(batches.accumulation);
+        let recipe = Recipe { accumulation, ..Recipe::new(&run) };
+        let (out, Args { resume, save_every, .. }) = (out.map(OsString::from), args.clone());
+        let job =
+            Self { model, recipe, batches, training, validation, out, resume, save_every, run };
+        Ok((job, words))
     }
 }
 
-fn model(folder: Option<&Path>, device: &Device) -> Result<Llama> {
-    let config = llama_config(folder)?;
-    match folder {
-        Some(folder) => Llama::pretrained(&config, folder, device),
-        None => Llama::seeded(&config, SEED, device),
-    }
-}
-
-fn tokenizer(folder: Option<&Path>) -> Result<Tokenizer> {
-    folder.map_or(Ok(Tokenizer::Bytes), |folder| Tokenizer::from_file(&folder.join(hub::TOKENIZER)))
-}
-
-fn llama_config(folder: Option<&Path>) -> Result<LlamaConfig> {
-    folder.map_or(Ok(LlamaConfig::BYTE_LEVEL), |folder| {
-        LlamaConfig::from_file(&folder.join(hub::CONFIG))
-    })
-}
-
-fn check_sizes(batches: &Batches, llama: &LlamaConfig) -> Result<()> {
-    let (seq_len, max) = (batches.seq_len, llama.max_positions);
+fn check_size(sequences: usize, len: usize, llama: &LlamaConfig) -> Result<()> {
+    // Per token, the widest activation is the logits or the MLP's inside.
+    let limit = MAX_TOKENS.min(MAX_ACTIVATION / llama.vocab.max(llama.intermediate));
     ensure!(
-        (1..=max).contains(&seq_len),
-        "--seq-len must be from 1 to {max} for this model, not {seq_len}"
-    );
-    // Per token, the widest activation is the logits, the attention scores or the MLP's inside.
-    let widest = llama.vocab.max(llama.heads * seq_len).max(llama.intermediate);
-    let (sequences, limit) =
-        (batches.width.div_ceil(batches.ranks), MAX_TOKENS.min(MAX_ACTIVATION / widest));
-    ensure!(
-        sequences.saturating_mul(seq_len) <= limit,
-        "a rank's micro-batch of {sequences} x {seq_len} tokens is over the limit of {limit} for this model \
-         and length; lower --seq-len, or train_micro_batch_size_per_gpu in a config"
+        sequences.saturating_mul(len) <= limit,
+        "a rank's micro-batch of {sequences} x {len} tokens is over the limit of {limit} for this \
+         model; lower --seq-len, or train_micro_batch_size_per_gpu in a config"
     );
     Ok(())
 }
 
-fn check_tokens(tokens: &[u32], text: &Path, seq_len: usize, vocab: usize) -> Result<()> {
-    let needed = seq_len + 1;
+/// A text must have `needed` tokens.
+fn check_tokens(data: Data<'_>, path: &Path, needed: usize, llama: &LlamaConfig) -> Result<()> {
     ensure!(
-        tokens.len() >= needed,
+        data.rows().is_some() || data.tokens.len() >= needed,
         "{} is too short: it has {} tokens, and a sequence needs {needed}; give more text or lower --seq-len",
-        text.display(),
-        tokens.len()
+        path.display(),
+        data.tokens.len()
     );
-    if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab) {
-        bail!(
-            "the tokenizer gives token {token}, but vocab_size is {vocab}; use the model's own tokenizer.json"
-        );
-    }
-    Ok(())
+    data.tokens.chunks(1 << 16).try_for_each(|some| {
+        llama
+            .check_tokens(&Vec::from_iter(data::sequence(some).into_iter().map(|(token, _)| token)))
+    })
 }

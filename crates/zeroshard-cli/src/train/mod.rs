@@ -2,6 +2,8 @@
 
 mod batches;
 mod console;
+mod curve;
+mod data;
 mod handoff;
 mod job;
 mod memory;
@@ -11,7 +13,8 @@ mod recipe;
 mod resume;
 mod sample;
 mod saves;
-mod text;
+mod start;
+mod validation;
 
 use std::path::PathBuf;
 
@@ -21,7 +24,8 @@ use zeroshard_burn::{Error, World};
 
 use self::handoff::{Received, Sent};
 use self::job::Job;
-use crate::FAILURE;
+pub use self::saves::MODEL;
+use crate::{FAILURE, say};
 
 /// The hidden subcommand that the parent starts as each rank.
 pub const RANK_COMMAND: &str = "__job";
@@ -31,11 +35,26 @@ const DEFAULT_RANKS: usize = 2;
 #[derive(Clone, clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// A text file, or a folder of them
-    text: PathBuf,
-    /// A Llama to fine-tune: a Hugging Face hub name or a folder [default: a small new byte-level one]
+    /// Plain text, or JSONL or JSON with texts, prompts and completions, or chats; or a folder of such files
+    data: PathBuf,
+    /// Data to measure the validation loss on, before, during and after training
+    #[arg(long, value_name = "FILE")]
+    eval: Option<PathBuf>,
+    /// A model to fine-tune: a Hugging Face hub name or a folder [default: a small new byte-level Llama]
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     model: Option<PathBuf>,
+    /// Train adapters of this rank, and leave the model's own weights frozen
+    #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    lora: Option<u16>,
+    /// The learning rate [default: 3e-3; 1e-4 with --model; 5e-4 with --lora]
+    #[arg(long, value_name = "X")]
+    lr: Option<f64>,
+    /// Sequences in a step, over all ranks [default: 16, or 4 with --model]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    batch: Option<u32>,
+    /// Decides the order of the data, and new weights [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// How many processes share the work [default: 2]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
@@ -46,13 +65,13 @@ pub struct Args {
     /// A DeepSpeed JSON config: optimizer, schedule, batch sizes, precision
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// How many optimizer steps to take [default: 500, or 20 with --model]
+    /// How many optimizer steps to take [default: 500, or 20 with --model; at least one pass over rows]
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     steps: Option<u64>,
-    /// Tokens in a sequence [default: 64, or 128 with --model]
+    /// Tokens in a sequence [default: 64, or 128 with --model; rows are cut at 1024]
     #[arg(long, value_name = "T")]
     seq_len: Option<usize>,
-    /// A folder for checkpoints, metrics.jsonl and the finished model [default: nothing is written]
+    /// A folder for checkpoints, metrics, a loss curve and the finished model [default: nothing is written]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
     /// Go on from the newest checkpoint in --out, with that run's values for flags not given
@@ -64,6 +83,9 @@ pub struct Args {
     /// How often to start all ranks again, from the newest checkpoint, after one has failed
     #[arg(long, value_name = "N", requires = "out")]
     max_restarts: Option<u32>,
+    /// Print each sequence's tokens and which are targets, as JSON, and don't train
+    #[arg(long, hide = true, conflicts_with = "out")]
+    print_tokens: bool,
 }
 
 /// Runs the command and returns its exit code.
@@ -72,7 +94,16 @@ pub fn run(args: &Args) -> Result<u8> {
         return run_launched(args);
     }
     let ranks = args.ranks.unwrap_or(DEFAULT_RANKS);
-    let sent = Job::prepare(args, ranks).and_then(|(job, tokens)| Sent::new(&job, &tokens))?;
+    console::show_logs();
+    let (job, words) = Job::prepare(args, ranks)?;
+    if args.print_tokens {
+        for piece in job.training.find(&words).pieces(job.batches.seq_len) {
+            say(&serde_json::to_string(&data::sequence(piece))?);
+        }
+        return Ok(0);
+    }
+    let sent = Sent::new(&job, &words)?;
+    drop(words);
     let program =
         std::env::current_exe().context("can't find this program's own file to start the ranks")?;
     let launch = Launch { ranks, port: None, restarts: args.max_restarts.unwrap_or(0) };
@@ -92,6 +123,9 @@ pub fn run_rank(descriptor: u32) -> Result<u8> {
 /// Under `zeroshard launch` there is no parent to check the input, so every rank does.
 fn run_launched(args: &Args) -> Result<u8> {
     let world = World::from_env()?;
+    if world.rank() == 0 {
+        console::show_logs();
+    }
     let prepared = (|| {
         let (asked, started) = (args.ranks.unwrap_or(world.size()), world.size());
         ensure!(

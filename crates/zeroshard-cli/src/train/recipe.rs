@@ -4,17 +4,21 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::module::Param;
 use burn::tensor::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tracing::subscriber::{NoSubscriber, with_default};
 use zeroshard_burn::{Config, Engine, World};
 
-use super::Args;
+use super::resume::Run;
 
 const STAGE: &str = "zero_optimization.stage";
 const PERSISTENCE: &str = "zero_optimization.stage3_param_persistence_threshold";
+const TOTAL: &str = "train_batch_size";
+const ACCUMULATION: &str = "gradient_accumulation_steps";
+const PEAK: &str = "scheduler.params.warmup_max_lr";
 const CLIPPING: &str = "gradient_clipping";
 /// Enough of a config file for the parser to refuse one that is over its own limit.
 const MAX_READ: u64 = 4 << 20;
@@ -31,14 +35,14 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    pub fn of(pretrained: bool) -> Self {
-        if pretrained {
+    pub fn of(run: &Run) -> Self {
+        if run.model.is_some() {
             Self {
                 steps: 20,
                 seq_len: 128,
                 sequences: 4,
                 sample_tokens: 32,
-                lr: 1e-4,
+                lr: if run.lora.is_some() { 5e-4 } else { 1e-4 },
                 warmup_steps: 2,
             }
         } else {
@@ -57,29 +61,63 @@ impl Defaults {
 /// All that decides the config. It holds the file's text, as a pipe can be read only once.
 #[derive(Serialize, Deserialize)]
 pub struct Recipe {
-    pub text: String,
-    stage: Option<u8>,
-    steps: u64,
-    pretrained: bool,
+    pub run: Run,
+    /// The micro-steps in a step, if the config doesn't say.
+    pub accumulation: Option<usize>,
+}
+
+/// What a config says of a step's size.
+pub struct Given {
+    micro: Option<usize>,
+    pub accumulation: Option<usize>,
+}
+
+impl Given {
+    /// The sequences in a step, with `--batch` and the `usual` ones in a micro-step.
+    pub fn sequences(&self, batch: Option<usize>, usual: usize, ranks: usize) -> usize {
+        let width = self.micro.map_or(usual, |micro| micro.saturating_mul(ranks));
+        batch.unwrap_or(width.saturating_mul(self.accumulation.unwrap_or(1)))
+    }
 }
 
 impl Recipe {
-    /// Fails if the engine would refuse the config on this many ranks. `earlier` is the text of the
-    /// config that a resumed run had.
-    pub fn new(args: &Args, earlier: Option<&str>, steps: u64, ranks: usize) -> Result<Self> {
-        let text = args.config.as_deref().map_or(Ok(earlier.unwrap_or("{}").to_owned()), read)?;
-        let recipe = Self { text, stage: args.stage, steps, pretrained: args.model.is_some() };
-        match (recipe.config().and_then(|config| rehearse(&config, ranks)), &args.config) {
+    pub fn new(run: &Run) -> Self {
+        Self { run: run.clone(), accumulation: None }
+    }
+
+    /// Fails if the engine would refuse the config, which came from `path`, on this many ranks.
+    pub fn check(&self, path: Option<&Path>, ranks: usize) -> Result<Given> {
+        let check = || {
+            let config = self.config()?;
+            let batch = config.batch(ranks)?;
+            rehearse(&config)?;
+            let is_said = batch.micro.is_some() || config.is_set(ACCUMULATION);
+            anyhow::Ok(Given {
+                micro: batch.micro,
+                accumulation: is_said.then_some(batch.accumulation),
+            })
+        };
+        match (check(), path) {
             (Err(error), Some(path)) => Err(error.context(path.display().to_string())),
-            (result, _) => result.map(|()| recipe),
+            (result, _) => result,
         }
     }
 
     pub fn config(&self) -> Result<Config> {
-        let Defaults { lr, warmup_steps, .. } = Defaults::of(self.pretrained);
-        let mut config: Config = self.text.parse()?;
-        if self.stage.is_some() || !config.is_set(STAGE) {
-            config = config.with(STAGE, self.stage.unwrap_or(3))?;
+        let (run, Defaults { lr, warmup_steps, .. }) = (&self.run, Defaults::of(&self.run));
+        let (mut config, lr): (Config, _) = (run.config.parse()?, run.lr.unwrap_or(lr));
+        if run.lr.is_some() {
+            config = with_rate(config, lr)?;
+        }
+        if let Some(batch) = run.batch {
+            let has_micro = config.is_set("train_micro_batch_size_per_gpu");
+            config = config.with(TOTAL, has_micro.then_some(batch))?;
+        }
+        if let Some(accumulation) = self.accumulation.filter(|&count| count > 1) {
+            config = config.with(ACCUMULATION, accumulation)?;
+        }
+        if run.stage.is_some() || !config.is_set(STAGE) {
+            config = config.with(STAGE, run.stage.unwrap_or(3))?;
         }
         let mut absent = Vec::new();
         if config.settings().stage == 3 {
@@ -104,8 +142,8 @@ impl Recipe {
         }
         let autos = [
             ("optimizer.params.lr", json!(lr)),
-            ("scheduler.params.warmup_num_steps", json!(warmup_steps.min(self.steps))),
-            ("scheduler.params.total_num_steps", json!(self.steps)),
+            ("scheduler.params.warmup_num_steps", json!(warmup_steps.min(run.steps))),
+            ("scheduler.params.total_num_steps", json!(run.steps)),
             (CLIPPING, json!(1)),
         ];
         let autos: Vec<_> = autos.into_iter().filter(|(key, _)| !config.is_set(key)).collect();
@@ -113,7 +151,25 @@ impl Recipe {
     }
 }
 
-fn read(path: &Path) -> Result<String> {
+/// `--lr` beats the rate of a config's own optimizer and warm-up.
+fn with_rate(mut config: Config, lr: f64) -> Result<Config> {
+    let others =
+        ["optimizer.params.muon_lr", "optimizer.params.adam_lr", "scheduler.params.cycle_max_lr"];
+    for key in others.into_iter().chain([
+        "scheduler.params.lr_range_test_step_rate",
+        "scheduler.params.lr_range_test_min_lr",
+    ]) {
+        ensure!(!config.is_set(key), "{key} sets the rate too; remove it, or leave --lr out");
+    }
+    for (section, key) in [("optimizer.type", "optimizer.params.lr"), (PEAK, PEAK)] {
+        if config.is_set(section) {
+            config = config.with(key, lr)?;
+        }
+    }
+    Ok(config)
+}
+
+pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_READ).read_to_end(&mut bytes));
     read.with_context(|| {
@@ -123,11 +179,11 @@ fn read(path: &Path) -> Result<String> {
 }
 
 /// Starts an engine on a model of one number, so that its refusals come before any rank starts.
-fn rehearse(config: &Config, ranks: usize) -> Result<()> {
-    config.batch(ranks)?;
-    let config = config.with("train_batch_size", Value::Null)?;
+fn rehearse(config: &Config) -> Result<()> {
+    let config = config.with(TOTAL, Value::Null)?;
     let model = Param::from_tensor(Tensor::<1>::zeros([1], &Device::flex().autodiff()));
-    let started =
-        World::run_threads(1, |world| Engine::new(vec![model.clone()], &config, &world).map(drop))?;
+    // The ranks will give the warnings.
+    let start = |world| with_default(NoSubscriber::new(), || Engine::new(vec![model.clone()], &config, &world));
+    let started = World::run_threads(1, |world| start(world).map(drop))?;
     Ok(started.into_iter().collect::<Result<(), _>>()?)
 }

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use zeroshard::checkpoint::{Checkpoint, find};
 use zeroshard::launch::restarts_so_far;
 
-use super::Args;
+use super::{Args, recipe};
 
 /// The settings of a run, saved as its client state. Checkpoints outlive a release, so a new field
 /// needs a default.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Run {
     /// The folder of the pretrained model.
     pub model: Option<String>,
@@ -24,6 +24,15 @@ pub struct Run {
     pub sequences: usize,
     /// A checksum of the tokens.
     pub text: String,
+    /// The model's name, if it came from the hub.
+    pub hub_name: Option<String>,
+    /// The path of the validation data.
+    pub eval: Option<String>,
+    pub lora: Option<usize>,
+    pub lr: Option<f64>,
+    pub batch: Option<usize>,
+    #[serde(default)]
+    pub seed: u64,
 }
 
 /// The checkpoint that a run goes on from.
@@ -53,19 +62,53 @@ impl Earlier {
     }
 
     /// `args`, with the earlier run's values for the flags that it lacks.
-    pub fn complete(&self, args: &Args) -> Args {
-        let Run { model, stage, steps, seq_len, .. } = &self.run;
-        Args {
-            model: args.model.clone().or(model.as_ref().map(PathBuf::from)),
-            stage: args.stage.or(stage.filter(|_| args.config.is_none())),
-            steps: args.steps.or(Some(*steps)),
-            seq_len: args.seq_len.or(Some(*seq_len)),
+    pub fn complete(&self, args: &Args) -> Result<Args> {
+        let (run, lora) = (&self.run, self.run.lora.map(|rank| rank as u16));
+        ensure!(
+            args.lora.is_none() || args.lora == lora,
+            "--lora differs from that of the run in --out; leave it out, or choose another --out"
+        );
+        // A new config beats the flags that the earlier one had.
+        let keeps = args.config.is_none();
+        Ok(Args {
+            model: args.model.clone().or(run.model.as_ref().map(PathBuf::from)),
+            eval: args.eval.clone().or(run.eval.as_ref().map(PathBuf::from)),
+            stage: args.stage.or(run.stage.filter(|_| keeps)),
+            lr: args.lr.or(run.lr.filter(|_| keeps)),
+            batch: args.batch.or(run.batch.filter(|_| keeps).map(|batch| batch as u32)),
+            steps: args.steps.or(Some(run.steps)),
+            seq_len: args.seq_len.or(Some(run.seq_len)),
+            seed: args.seed.or(Some(run.seed)),
+            lora,
             ..args.clone()
-        }
+        })
     }
 }
 
 impl Run {
+    /// All that the flags say by themselves.
+    pub fn new(args: &Args, earlier: Option<&Earlier>) -> Result<Self> {
+        ensure!(args.lora.is_none() || args.model.is_some(), "--lora adapts a model; add --model");
+        let is_rate = |lr: f64| lr >= 0.0 && lr.is_finite();
+        ensure!(args.lr.is_none_or(is_rate), "--lr must be a number from 0 up, such as 1e-4");
+        let first = Self { config: "{}".into(), ..Self::default() };
+        let earlier = earlier.map_or(first, |earlier| earlier.run.clone());
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        // A pipe can't be read again.
+        let eval = args.eval.as_ref().filter(|path| path.is_file() || path.is_dir());
+        Ok(Self {
+            model: earlier.model.clone().or(args.model.as_ref().map(text)),
+            config: args.config.as_deref().map_or(Ok(earlier.config.clone()), recipe::read)?,
+            eval: eval.and_then(|path| path.canonicalize().ok()).as_ref().map(text),
+            stage: args.stage,
+            lora: args.lora.map(usize::from),
+            lr: args.lr,
+            batch: args.batch.map(|batch| batch as usize),
+            seed: args.seed.unwrap_or(0),
+            ..earlier
+        })
+    }
+
     /// Warns if this run's batches are not those that the `earlier` one would have had.
     pub fn compare(&self, earlier: &Self) {
         if self.text != earlier.text {
@@ -74,7 +117,7 @@ impl Run {
         if (self.sequences, self.seq_len) != (earlier.sequences, earlier.seq_len) {
             tracing::warn!(
                 "a step is now {} x {} tokens, but was {} x {}; to keep it, leave --seq-len out and \
-                 set train_batch_size in the config",
+                 give --batch",
                 self.sequences,
                 self.seq_len,
                 earlier.sequences,

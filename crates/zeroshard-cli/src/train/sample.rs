@@ -1,46 +1,44 @@
-//! Lets the trained model continue the start of the text.
+//! Lets the trained model continue the start of the text, or answer the first row.
 
 use anyhow::Result;
 use burn::tensor::Device;
 use zeroshard_burn::Engine;
 
+use super::data::{Data, sequence};
 use super::job::Job;
 use super::recipe::Defaults;
-use crate::llama::{Llama, Tokenizer};
-use crate::random::Random;
+use crate::llama::{Decoding, Llama, printable};
 
 const PROMPT_TOKENS: usize = 12;
 const TEMPERATURE: f64 = 0.7;
 
-/// The prompt and what the model added to it.
-pub struct Sample(Vec<u32>);
-
-/// Every rank must call it, since each token's forward gathers the weights.
-pub fn generate(engine: &Engine<Llama>, job: &Job, text: &[u32]) -> Result<Sample> {
-    let (device, mut random) = (Device::flex(), Random::new([job.batches.seed]));
-    let mut tokens = text[..PROMPT_TOKENS.min(text.len())].to_vec();
-    for _ in 0..Defaults::of(job.is_pretrained()).sample_tokens {
-        // A new model has seen no longer context than this.
-        let context = &tokens[tokens.len().saturating_sub(job.batches.seq_len)..];
-        let logits = engine.evaluate(|model, pass| model.next_logits(pass, context, &device))?;
-        let logits: Vec<f64> = logits.into_data().iter().collect();
-        tokens.push(draw(&logits, &mut random));
+/// The prompt and what the model adds to it, indented. Every rank must call it, since each token's
+/// forward gathers the weights.
+pub fn generate(engine: &Engine<Llama>, job: &Job, data: Data<'_>) -> Result<String> {
+    let start = sequence(
+        data.rows().map_or(&data.tokens[..PROMPT_TOKENS.min(data.tokens.len())], |_| data.row(0)),
+    );
+    let asked = start.iter().take_while(|(_, is_target)| !is_target).count();
+    let prompt = start.iter().take(if asked > 0 { asked } else { PROMPT_TOKENS });
+    let (model, device) = (&job.model, Device::flex());
+    // A text needs no side file, so a damaged one must not cost its run the finished model.
+    let (config, manners) = (model.config()?, model.manners().unwrap_or_default());
+    let tokens = prompt.map(|(token, _)| *token).collect();
+    let mut decoding = Decoding::new(&config, &manners, tokens, job.batches.seed);
+    // A new model has seen no longer context than this.
+    decoding.context = job.batches.seq_len;
+    decoding.temperature = if asked > 0 { 0.0 } else { TEMPERATURE };
+    for _ in 0..Defaults::of(&job.run).sample_tokens {
+        let goes_on = decoding.advance(|new, cache| {
+            Ok(engine.evaluate(|model, pass| model.next_logits(Some(pass), new, cache, &device))?)
+        })?;
+        if !goes_on {
+            break;
+        }
     }
-    Ok(Sample(tokens))
-}
-
-/// Draws from the softmax, as the largest logit after adding Gumbel noise.
-fn draw(logits: &[f64], random: &mut Random) -> u32 {
-    let scores = logits.iter().map(|logit| logit / TEMPERATURE - (-random.unit().ln()).ln());
-    (0..).zip(scores).max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(token, _)| token)
-}
-
-impl Sample {
-    /// Indented, and without control characters, which a terminal would obey.
-    pub fn show(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let text = tokenizer.decode(&self.0)?;
-        let text = text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}");
-        let lines: Vec<_> = text.lines().map(|line| format!("  {line}")).collect();
-        Ok(format!("Sample, continuing the start of the text:\n{}", lines.join("\n")))
-    }
+    let text = printable(&model.tokenizer()?.decode(&decoding.tokens)?);
+    let lines: Vec<_> = text.lines().map(|line| format!("  {line}")).collect();
+    let what =
+        if asked > 0 { "answering the first row" } else { "continuing the start of the text" };
+    Ok(format!("Sample, {what}:\n{}", lines.join("\n")))
 }

@@ -32,7 +32,7 @@ const TRAINING_PER_SAVE: u32 = 20;
 /// Loads the newest checkpoint in `out`, if the job resumes or has been started again.
 pub fn resume(engine: &mut Engine<Llama>, job: &Job, out: &Path, world: &World) -> Result<()> {
     if job.recipe.config()?.settings().rescue.is_some() && world.rank() == 0 {
-        engine.carry_in_rescue(serde_json::to_value(&job.run)?, job.files()?);
+        engine.carry_in_rescue(serde_json::to_value(&job.run)?, job.model.files()?);
     }
     if !job.resume && restarts_so_far() == 0 {
         return Ok(());
@@ -74,7 +74,7 @@ pub struct Stop {
 
 impl<'a> Saver<'a> {
     pub fn new(job: &'a Job, out: &'a Path, world: &World) -> Result<Self> {
-        let files = if world.rank() == 0 { job.files()? } else { Files::new() };
+        let files = if world.rank() == 0 { job.model.files()? } else { Files::new() };
         let (signal, is_done) = Default::default();
         let saver =
             Self { job, out, files, next: Instant::now() + LEAST_INTERVAL, signal, is_done };
@@ -100,11 +100,12 @@ impl<'a> Saver<'a> {
         let own = [f64::from(is_due), self.signal.load(Ordering::Relaxed) as f64];
         let all = world.all_gather(&own)?;
         let signal = all.iter().map(|rank| rank[1] as u8).find(|&signal| signal != 0);
-        if all[0][0] == 0.0 && signal.is_none() && step < self.job.steps {
+        if all[0][0] == 0.0 && signal.is_none() && step < self.job.run.steps {
             return Ok(None);
         }
         let start = Instant::now();
         let options = SaveOptions::new().keep(KEEP).progress(console::saving());
+        let options = options.exclude_frozen(self.job.run.lora.is_some());
         let run = serde_json::to_value(&self.job.run)?;
         let checkpoint = engine.save_checkpoint_with_files(self.out, &options, run, &self.files)?;
         self.next = Instant::now() + LEAST_INTERVAL.max(TRAINING_PER_SAVE * start.elapsed());

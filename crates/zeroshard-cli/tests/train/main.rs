@@ -4,5 +4,6 @@ mod bad_input;
 mod from_scratch;
 mod pretrained;
 mod resume;
+mod rows;
 mod support;
 mod tiny_model;

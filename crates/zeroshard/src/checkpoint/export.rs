@@ -9,9 +9,9 @@ use zeroshard_kernels::{Dtype, Floats};
 
 use super::disk::{self, NewFile};
 use super::extras::float_type;
+use super::pretrained::{ADAPTER, ADAPTER_CONFIG};
 use super::shard::header;
 use super::{Checkpoint, Entry, Extras, Key, Kind, Meter, Progress, Tensor, cast, tensor_type};
-use super::pretrained::{ADAPTER, ADAPTER_CONFIG};
 use crate::error::{Error, Result};
 use crate::layout::Raw;
 

@@ -166,10 +166,7 @@ impl Engine {
     async fn take_grad_piece(&self, param: usize) -> Result<Vec<f32>> {
         let piece = self.read_piece(param, GRAD).await?;
         let overflowed = self.loss_scale() != 1.0 && piece.iter().any(|sum| !sum.is_finite());
-        self.passes(|passes| {
-            let is_counted = passes.turns.open.is_some_and(|step| step.is_skipped);
-            passes.overflowed |= overflowed && !is_counted;
-        });
+        self.passes(|passes| passes.overflowed |= overflowed);
         Ok(piece)
     }
 

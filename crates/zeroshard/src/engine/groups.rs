@@ -83,7 +83,8 @@ pub(super) fn check_updaters(settings: &Settings, updaters: &[Updater]) -> Resul
             )))
         }
         Some(Updater::Foreign { name, .. })
-            if !settings.optimizer_state.is_full() && updaters.iter().all(|u| u.hyper().is_none()) =>
+            if !settings.optimizer_state.is_full()
+                && updaters.iter().all(|u| u.hyper().is_none()) =>
         {
             Err(Error::Config(format!(
                 "zeroshard.optimizer_state is \"{}\", but {name}, as configured, keeps its own \

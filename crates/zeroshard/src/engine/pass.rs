@@ -19,12 +19,15 @@ impl Engine {
         gradients.iter().try_for_each(|gradient| self.check(gradient))?;
         let is_edited = || self.passes(|passes| !passes.window.edits.is_empty());
         if matches!(event, Event::BeginBackward { .. }) {
+            let was_skipped = self.passes(|p| p.turns.open.is_some_and(|step| step.is_skipped));
             self.close_open_step();
             self.passes(|passes| passes.turns.begin_backward());
             match is_edited() {
                 true => self.exchange_edits().await?,
                 false => self.drive(&mut self.driver(), Event::BeforeBackward, gradients).await?,
             }
+            // An overflow in the gradients that a skipped step left has been counted.
+            self.passes(|passes| passes.overflowed &= !was_skipped);
         }
         self.drive(&mut self.driver(), event, gradients).await
     }

@@ -1,69 +1,113 @@
-//! Reads the training text from a file or a folder.
+//! Reads a file or a folder, and tells a text from rows.
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use walkdir::{DirEntry, WalkDir};
 use zeroshard::text::decode;
 
-use super::metrics::METRICS;
-use super::saves::MODEL;
+use super::{json, row};
+use crate::train::curve::CURVE;
+use crate::train::metrics::{EVALUATIONS, METRICS};
+use crate::train::saves::MODEL;
 
 /// The most text that is read, in bytes on disk over all files.
 const MAX_BYTES: u64 = 256 << 20;
 /// A file counts as text or binary by this much of its start.
 const SNIFFED_BYTES: u64 = 8 << 10;
 
-/// The text of a file, or that of a folder's text files in order of their paths.
+/// Files and their text.
+type Texts = Vec<(PathBuf, String)>;
+
+#[derive(Debug, PartialEq)]
+pub enum Input {
+    Text(String),
+    Rows(Texts),
+}
+
+/// A file, or a folder's files in order of their paths. If some of those have rows, only they count.
 ///
-/// What a run writes to `out` is left out, so that it does not become the next run's input.
-pub fn read(path: &Path, out: Option<&Path>) -> Result<String> {
+/// A folder leaves out the validation data, `held_out`, and what a run writes to `out`.
+pub fn read(path: &Path, out: Option<&Path>, held_out: Option<&Path>) -> Result<Input> {
     let name = path.display();
     ensure!(
         path.try_exists().unwrap_or(true),
-        "{name} does not exist; give a text file or a folder of them"
+        "{name} does not exist; give a file or a folder of them"
     );
-    let mut budget = MAX_BYTES;
-    let text = if path.is_dir() {
-        read_folder(path, out, &mut budget)?
+    let (mut budget, is_folder) = (MAX_BYTES, path.is_dir());
+    let files = if is_folder {
+        read_folder(path, out, held_out, &mut budget)?
     } else {
-        read_file(path, &mut budget)?
-            .with_context(|| format!("{name} is binary; give plain text"))?
+        let text = read_file(path, &mut budget)?;
+        vec![(
+            path.into(),
+            text.with_context(|| format!("{name} is binary; give plain text, JSON or JSONL"))?,
+        )]
     };
-    ensure!(!text.trim().is_empty(), "{name} is empty; give some text to train on");
-    Ok(text)
+    ensure!(
+        files.iter().any(|(_, text)| !text.trim().is_empty()),
+        "{name} is empty; give some text"
+    );
+    let has_rows = |(path, text): &(PathBuf, String)| {
+        let is = |kind: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(kind));
+        let first = || json::values(text).next().and_then(|(_, first)| first.ok());
+        is("jsonl")
+            || is("ndjson")
+            || is("json") && !is_folder
+            || first().is_some_and(|own| row::is_row(&own))
+    };
+    let (rows, texts): (Texts, Texts) = files.into_iter().partition(has_rows);
+    if rows.is_empty() {
+        let join = |mut all: String, (_, text): (PathBuf, String)| {
+            all.extend((!all.is_empty() && !all.ends_with('\n')).then_some('\n'));
+            all + &text
+        };
+        return Ok(Input::Text(texts.into_iter().fold(String::new(), join)));
+    }
+    if let [(first, _), ..] = &texts[..] {
+        let (count, first) = (texts.len(), first.display());
+        tracing::warn!("{name} has rows, so {count} other file(s) are left out, such as {first}");
+    }
+    Ok(Input::Rows(rows))
 }
 
-fn read_folder(folder: &Path, out: Option<&Path>, budget: &mut u64) -> Result<String> {
-    let out = out.and_then(|path| path.canonicalize().ok());
+fn read_folder(
+    folder: &Path,
+    out: Option<&Path>,
+    held_out: Option<&Path>,
+    budget: &mut u64,
+) -> Result<Texts> {
+    let [out, held_out] = [out, held_out].map(|path| path?.canonicalize().ok());
     let is_output = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();
-        ([METRICS, MODEL, "latest"].contains(&&*name) || name.starts_with("global_step"))
+        ([METRICS, EVALUATIONS, CURVE, MODEL, "latest"].contains(&&*name)
+            || name.starts_with("global_step"))
             && out.is_some()
             && entry.path().parent().and_then(|parent| parent.canonicalize().ok()) == out
     };
     let is_wanted = |entry: &DirEntry| {
         let hidden = entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
-        !hidden && !is_output(entry)
+        let is_held_out = held_out.is_some() && entry.path().canonicalize().ok() == held_out;
+        !(hidden || is_output(entry) || entry.depth() > 0 && is_held_out)
     };
-    let (mut text, mut found) = (String::new(), false);
+    let mut texts = Texts::new();
     for entry in WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_wanted) {
         let entry = entry.map_err(|error| anyhow!("can't list {}: {error}", folder.display()))?;
         // This follows links to files. Links to folders are not followed, so there are no cycles.
         if entry.path().is_file()
             && let Some(part) = read_file(entry.path(), budget)?
         {
-            if !text.is_empty() && !text.ends_with('\n') {
-                text.push('\n');
-            }
-            text.push_str(&part);
-            found = true;
+            texts.push((entry.into_path(), part));
         }
     }
-    ensure!(found, "{} has no text files; hidden and binary files don't count", folder.display());
-    Ok(text)
+    ensure!(
+        !texts.is_empty(),
+        "{} has no text files; hidden and binary files don't count",
+        folder.display()
+    );
+    Ok(texts)
 }
 
 /// `None` for a binary file. It reads once from start to end, so a pipe will do.
@@ -120,7 +164,10 @@ mod tests {
         std::os::unix::fs::symlink("..", folder.path().join("b/loop")).unwrap();
         std::os::unix::fs::symlink("gone", folder.path().join("dangling")).unwrap();
         let out = folder.path().join("run");
-        assert_eq!(read(folder.path(), Some(&out)).unwrap(), "first\nmid\nlast");
+        assert_eq!(
+            read(folder.path(), Some(&out), None).unwrap(),
+            Input::Text("first\nmid\nlast".into())
+        );
     }
 
     #[test]
@@ -134,8 +181,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("a"), "12345").unwrap();
         fs::write(folder.path().join("b"), "12345").unwrap();
-        assert!(read_folder(folder.path(), None, &mut 10).is_ok());
-        let error = read_folder(folder.path(), None, &mut 9).unwrap_err();
+        assert!(read_folder(folder.path(), None, None, &mut 10).is_ok());
+        let error = read_folder(folder.path(), None, None, &mut 9).unwrap_err();
         assert!(error.to_string().contains("limit of 256 MiB"));
     }
 }
