@@ -75,12 +75,21 @@ def engine_loop(
     make: Callable[[nn.Module], Any] = lambda model: adamw(model.parameters()),
     **keys: Any,
 ) -> Step:
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0 if clips_itself else CLIP,
         "bf16": {"enabled": bf16},
         "zero_optimization": {"stage": stage},
     }
+    if library == "deepspeed":
+        # What Hugging Face fills in for "auto". DeepSpeed's Muon refuses a reduce-scatter.
+        hidden = model.config.hidden_size
+        config["zero_optimization"] |= {
+            "reduce_bucket_size": hidden**2,
+            "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+            "stage3_param_persistence_threshold": 10 * hidden,
+            "reduce_scatter": "optimizer" not in keys,
+        }
     given = {"optimizer": make(model), "model_parameters": model.parameters()}
     engine = __import__(library).initialize(model=model, config=config | keys, **given)[0]
 

@@ -17,8 +17,8 @@ import zeroshard
 STEPS, ROWS, LENGTH, LAST = 300, 8, 64, 20
 
 
-def train(text: torch.Tensor, own: dict[str, Any]) -> torch.Tensor:
-    torch.manual_seed(0)
+def train(text: torch.Tensor, own: dict[str, Any], seed: int = 0) -> torch.Tensor:
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "vocab_size": 256}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=3, **sizes))
     config = {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use zeroshard::checkpoint::{Checkpoint, Progress, export};
 use zeroshard::frontend::Dtype;
 use zeroshard::pretrained::ADAPTER_CONFIG;
@@ -43,9 +43,16 @@ pub fn run(args: &Args) -> Result<()> {
 pub fn write(checkpoint: &Path, folder: &Path, dtype: Dtype) -> Result<()> {
     let mut checkpoint = Checkpoint::open(checkpoint)?;
     let is_adapter = checkpoint.carried()?.contains_key(ADAPTER_CONFIG);
-    for key in checkpoint.manifest.keys.iter_mut().filter(|_| is_adapter) {
-        key.name = in_peft(&key.name);
+    if is_adapter {
+        // A rescue has the frozen model too.
+        checkpoint.manifest.keys.retain(|key| key.name.contains(".lora."));
+        checkpoint.manifest.keys.iter_mut().for_each(|key| key.name = in_peft(&key.name));
     }
+    ensure!(
+        is_adapter || !folder.join(ADAPTER_CONFIG).exists(),
+        "{} has an adapter, which would be loaded in place of this model; choose another folder",
+        folder.display()
+    );
     export(&mut checkpoint, folder, dtype, &Progress::default())?;
     let without = match checkpoint.manifest.params.iter().filter(|p| p.dtype.is_none()).count() {
         absent if absent == 0 || is_adapter => String::new(),

@@ -1,11 +1,12 @@
 //! `zeroshard generate`: runs a model on a prompt, and prints its text as it comes.
 
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn::tensor::Device;
 use minijinja::context;
+use zeroshard::checkpoint;
 
 use crate::llama::{Decoding, Llama, LlamaConfig, Lora, Manners, Tokenizer, hub, printable};
 
@@ -43,8 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
         "--temperature must be 0 or more, not {temperature}"
     );
     ensure!(top_p > 0.0 && top_p <= 1.0, "--top-p must be above 0 and at most 1, not {top_p}");
-    let finished = Some(args.model.join(crate::train::MODEL)).filter(|folder| folder.is_dir());
-    let own = finished.map_or_else(|| hub::resolve(&args.model), Ok)?;
+    let own = find(&args.model)?;
     let (lora, base) = Lora::open(&own)?.unzip();
     let base =
         base.map_or(Ok(own.clone()), |base| hub::resolve(&base).context("the adapter's base"))?;
@@ -98,6 +98,31 @@ pub fn run(args: &Args) -> Result<()> {
         let _ = writeln!(std::io::stderr(), "Stopped after {added} tokens; {why}");
     }
     Ok(())
+}
+
+/// The folder that has the model. A run's is the finished one, unless it has trained on since.
+fn find(model: &Path) -> Result<PathBuf> {
+    let finished = model.join(crate::train::MODEL);
+    let is_run = model.is_dir() && !model.join(hub::TOKENIZER).exists();
+    if let Some(newest) = is_run.then(|| checkpoint::find(model, None)).transpose()?.flatten() {
+        let written = |folder: &Path| {
+            let files = folder.read_dir().into_iter().flatten().flatten();
+            files.filter_map(|file| file.metadata().and_then(|own| own.modified()).ok()).max()
+        };
+        ensure!(
+            written(&finished).is_some(),
+            "{} is an unfinished run; finish it with --resume, or `zeroshard export` it",
+            model.display()
+        );
+        if written(&newest) > written(&finished) {
+            let _ = writeln!(
+                std::io::stderr(),
+                "warning: {} is newer than the finished model; `zeroshard export` it",
+                newest.display()
+            );
+        }
+    }
+    if is_run && finished.is_dir() { Ok(finished) } else { hub::resolve(model) }
 }
 
 /// Standard output, with the bytes of the text that it has had.

@@ -8,6 +8,9 @@ use burn::tensor::{Int, Tensor};
 use super::node::{Dense, Matrix, apply};
 use crate::weights::Scope;
 
+/// The columns of a product that are transposed at a time, so that they are still in the cache.
+const STRIP: usize = 1536;
+
 /// `x` times the transpose of a `[outputs, inputs]` weight, which is how PyTorch stores it.
 pub fn linear(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
     assert_eq!(x.dims()[1], weight.dims()[1], "linear: the weight must be [outputs, inputs]");
@@ -73,9 +76,26 @@ impl<'a> View<'a> {
 }
 
 fn product(a: View<'_>, b: View<'_>) -> Matrix {
-    let mut values = Vec::new();
-    multiply(&mut values, 1.0, a, b, gemm::Parallelism::Rayon(0));
-    Matrix::new(values, a.shape[0], b.shape[1])
+    let ([rows, _], [_, columns], mut values) = (a.shape, b.shape, Vec::new());
+    // The library copies its right operand, slowly if that is a transpose. For few rows it is quicker
+    // to have it copy those, and to transpose the result.
+    if b.strides[1] == 1 || !(2..=256).contains(&rows) {
+        multiply(&mut values, 1.0, a, b, gemm::Parallelism::Rayon(0));
+        return Matrix::new(values, rows, columns);
+    }
+    let mut result = vec![0.0; rows * columns];
+    for start in (0..columns).step_by(STRIP) {
+        let strip = start..columns.min(start + STRIP);
+        let part = b.part(&(0..b.shape[0]), &strip);
+        multiply(&mut values, 1.0, part.t(), a.t(), gemm::Parallelism::Rayon(0));
+        for (first, some) in strip.step_by(16).zip(values.chunks(16 * rows)) {
+            for (row, out) in result.chunks_mut(columns).enumerate() {
+                let pairs = out[first..].iter_mut().zip(some.chunks_exact(rows));
+                pairs.for_each(|(value, column)| *value = column[row]);
+            }
+        }
+    }
+    Matrix::new(result, rows, columns)
 }
 
 /// Makes `out` the product of `a` and `b`, times `scale`.

@@ -40,7 +40,7 @@ fn check<const N: usize>(shapes: [[usize; 2]; N], op: impl Fn([Tensor<2>; N]) ->
 fn operations_on_rows() {
     for [rows, columns] in [[1, 6], [7, 18], [300, 150]] {
         let (shape, half) = ([rows, columns], [rows, 3]);
-        check([shape, [5, columns]], |[x, weight]| ops::linear(x, weight));
+        check([shape, [1603, columns]], |[x, weight]| ops::linear(x, weight));
         check([[columns, rows], [5, columns]], |[x, weight]| ops::linear(x.transpose(), weight));
         check([shape, [1, columns]], |[x, gain]| ops::rms_norm(x, gain.reshape([-1]), 0.1));
         check([shape, shape], |[gate, up]| ops::swiglu(gate * 4, up));

@@ -62,7 +62,7 @@ impl Job {
         );
         let (out, eval) = (args.out.as_deref(), args.eval.as_deref());
         let input = data::read(&args.data, out, eval)?;
-        let held_out = eval.map(|path| data::read(path, out, None)).transpose()?;
+        let held_out = eval.map(|path| data::read(path, out, Some(&args.data))).transpose()?;
         let given = Recipe::new(&run).check(args.config.as_deref(), ranks)?;
 
         let model = Start::new(args.model.as_deref(), &mut run)?;
@@ -99,7 +99,8 @@ impl Job {
         };
         let longest = data.longest(seq_len);
         if given.accumulation.is_none() && (run.batch.is_some() || data.rows().is_some()) {
-            batches.accumulation = batches.width().div_ceil((USUAL_TOKENS / longest).max(1));
+            batches.accumulation =
+                batches.width().div_ceil(given.micro.unwrap_or(USUAL_TOKENS / longest).max(1));
         }
         check_size(batches.width(), longest, &llama)?;
         validation

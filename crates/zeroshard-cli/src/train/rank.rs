@@ -52,7 +52,8 @@ pub fn train(job: &Job, words: &[u32], world: &World) -> Result<u8> {
     if let Some(out) = out {
         export::write(out, &out.join(MODEL), Dtype::F32)?;
     }
-    sample.map(|_| 0)
+    // Every rank has the same outcome.
+    sample.map(|_| 0).or_else(|error| if leads { Err(error) } else { Ok(0) })
 }
 
 /// Trains to the last step, unless a signal stops the run.

@@ -17,6 +17,7 @@ use super::resume::Run;
 const STAGE: &str = "zero_optimization.stage";
 const PERSISTENCE: &str = "zero_optimization.stage3_param_persistence_threshold";
 const TOTAL: &str = "train_batch_size";
+const MICRO: &str = "train_micro_batch_size_per_gpu";
 const ACCUMULATION: &str = "gradient_accumulation_steps";
 const PEAK: &str = "scheduler.params.warmup_max_lr";
 const CLIPPING: &str = "gradient_clipping";
@@ -68,7 +69,7 @@ pub struct Recipe {
 
 /// What a config says of a step's size.
 pub struct Given {
-    micro: Option<usize>,
+    pub micro: Option<usize>,
     pub accumulation: Option<usize>,
 }
 
@@ -91,11 +92,13 @@ impl Recipe {
             let config = self.config()?;
             let batch = config.batch(ranks)?;
             rehearse(&config)?;
+            let own: Config = self.run.config.parse()?;
+            let micro = match self.run.batch {
+                Some(_) => own.with(TOTAL, Value::Null)?.batch(ranks)?.micro,
+                None => batch.micro,
+            };
             let is_said = batch.micro.is_some() || config.is_set(ACCUMULATION);
-            anyhow::Ok(Given {
-                micro: batch.micro,
-                accumulation: is_said.then_some(batch.accumulation),
-            })
+            anyhow::Ok(Given { micro, accumulation: is_said.then_some(batch.accumulation) })
         };
         match (check(), path) {
             (Err(error), Some(path)) => Err(error.context(path.display().to_string())),
@@ -109,9 +112,11 @@ impl Recipe {
         if run.lr.is_some() {
             config = with_rate(config, lr)?;
         }
-        if let Some(batch) = run.batch {
-            let has_micro = config.is_set("train_micro_batch_size_per_gpu");
-            config = config.with(TOTAL, has_micro.then_some(batch))?;
+        // With `--batch`, a config's micro-batch only bounds the micro-steps.
+        if run.batch.is_some() {
+            let keys =
+                if config.is_set(MICRO) { &[TOTAL, MICRO, ACCUMULATION][..] } else { &[TOTAL] };
+            config = keys.iter().try_fold(config, |config, key| config.with(key, Value::Null))?;
         }
         if let Some(accumulation) = self.accumulation.filter(|&count| count > 1) {
             config = config.with(ACCUMULATION, accumulation)?;
@@ -183,7 +188,9 @@ fn rehearse(config: &Config) -> Result<()> {
     let config = config.with(TOTAL, Value::Null)?;
     let model = Param::from_tensor(Tensor::<1>::zeros([1], &Device::flex().autodiff()));
     // The ranks will give the warnings.
-    let start = |world| with_default(NoSubscriber::new(), || Engine::new(vec![model.clone()], &config, &world));
+    let start = |world| {
+        with_default(NoSubscriber::new(), || Engine::new(vec![model.clone()], &config, &world))
+    };
     let started = World::run_threads(1, |world| start(world).map(drop))?;
     Ok(started.into_iter().collect::<Result<(), _>>()?)
 }

@@ -70,9 +70,16 @@ impl Earlier {
         );
         // A new config beats the flags that the earlier one had.
         let keeps = args.config.is_none();
+        let mut eval = run.eval.as_ref().map(PathBuf::from).filter(|_| args.eval.is_none());
+        if let Some(gone) = eval.take_if(|path| !path.exists()) {
+            tracing::warn!(
+                "{} is gone, so nothing is validated; give --eval again",
+                gone.display()
+            );
+        }
         Ok(Args {
             model: args.model.clone().or(run.model.as_ref().map(PathBuf::from)),
-            eval: args.eval.clone().or(run.eval.as_ref().map(PathBuf::from)),
+            eval: args.eval.clone().or(eval),
             stage: args.stage.or(run.stage.filter(|_| keeps)),
             lr: args.lr.or(run.lr.filter(|_| keeps)),
             batch: args.batch.or(run.batch.filter(|_| keeps).map(|batch| batch as u32)),
@@ -113,6 +120,16 @@ impl Run {
     pub fn compare(&self, earlier: &Self) {
         if self.text != earlier.text {
             tracing::warn!("the text is not the one that the checkpoint was trained on");
+        }
+        if self.seed != earlier.seed {
+            tracing::warn!("--seed was {}, so the data now comes in another order", earlier.seed);
+        }
+        if let Some(base) =
+            earlier.model.as_ref().filter(|_| self.lora.is_some() && self.model != earlier.model)
+        {
+            tracing::warn!(
+                "the adapters were trained on {base}, and fit only a copy of that model"
+            );
         }
         if (self.sequences, self.seq_len) != (earlier.sequences, earlier.seq_len) {
             tracing::warn!(

@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, assert_close};
+use crate::support::{Sandbox, TEXT, assert_close};
+use crate::tiny_model::TinyModel;
 
 fn rows() -> Vec<Value> {
     let pairs =
@@ -71,7 +72,51 @@ fn flags_take_effect_and_a_resumed_run_keeps_them() {
     sandbox.write("ds.json", own.to_string());
     let run = sandbox.train("text.txt --seq-len 8 --steps 1 --config ds.json --lr 0.5 --batch 6");
     assert!(run.column("lr") == [0.5] && run.stdout.contains("of 6 x 8 tokens"), "{}", run.stdout);
-    sandbox.refuses("text.txt --config ds.json --batch 3", "train_batch_size");
+    let odd = sandbox.train("text.txt --seq-len 8 --steps 1 --config ds.json --batch 3");
+    assert!(odd.stdout.contains("of 3 x 8 tokens"), "{}", odd.stdout);
+}
+
+#[test]
+fn a_folder_of_text_stays_text_and_validation_leaves_the_training_data_out() {
+    let sandbox = with_rows();
+    sandbox.write("all/text.txt", TEXT);
+    sandbox.write("all/button.json", r#"{"text": "Save"}"#);
+    sandbox.write("all/log.jsonl", r#"{"step": 1}"#);
+    let run = sandbox.train("all --steps 1");
+    assert!(
+        run.stdout.contains("x 64 tokens") && run.stderr.contains("mostly text"),
+        "{}",
+        run.stderr
+    );
+    sandbox.write("two/train.txt", TEXT);
+    sandbox.write("two/held.txt", "other words");
+    let [folder, file] = ["two", "two/held.txt"].map(|held| {
+        sandbox.train(&format!("two/train.txt --steps 1 --eval {held}"));
+        fs::read(sandbox.path("out/eval.jsonl")).unwrap()
+    });
+    assert_eq!(folder, file);
+}
+
+#[test]
+fn a_rescued_adapter_exports_and_no_folder_gives_the_wrong_model() {
+    let sandbox = Sandbox::new();
+    TinyModel::plain().write(&sandbox, "base");
+    sandbox.write("ds.json", r#"{"zeroshard": {"rescue": "run", "max_skipped_steps": 0}}"#);
+    let run = |line: &str| {
+        let output = sandbox.command(line).output().unwrap();
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(String::from_utf8(output.stderr).unwrap())
+        }
+    };
+    let flags = "text.txt --model base --seq-len 8";
+    run(&format!("train {flags} --lora 2 --lr 1e30 --config ds.json --out run")).unwrap_err();
+    assert!(run("generate run each").unwrap_err().contains("unfinished run"));
+    run("export run adapter").unwrap();
+    run("generate adapter each --max-tokens 0").unwrap();
+    sandbox.train(&format!("{flags} --steps 1"));
+    assert!(run("export out adapter").unwrap_err().contains("has an adapter"));
 }
 
 #[test]
@@ -86,6 +131,11 @@ fn a_bad_row_is_named_by_file_and_line() {
         (r#"{"text": 5}"#.into(), "text is a number"),
         (r#"{"completion": "a"}"#.into(), "prompt is missing"),
         (r#"{"instruction": "a"}"#.into(), "output is missing"),
+        (r#"{"prompt": "a", "completion": "b", "label": false}"#.into(), "its label is false"),
+        (
+            r#"{"messages": [{"role": "assistant", "weight": 0}]}"#.into(),
+            "message 1 of messages: it has a weight",
+        ),
         (r#"{"messages": []}"#.into(), "messages must be a list"),
         (chat("bot").to_string(), "message 2 of messages: the role \"bot\""),
         (chat("user").to_string(), "no message is an answer"),

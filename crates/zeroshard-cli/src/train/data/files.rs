@@ -27,9 +27,9 @@ pub enum Input {
     Rows(Texts),
 }
 
-/// A file, or a folder's files in order of their paths. If some of those have rows, only they count.
+/// A file, or a folder's files in order of their paths. If most of their bytes are rows, only those count.
 ///
-/// A folder leaves out the validation data, `held_out`, and what a run writes to `out`.
+/// A folder leaves out the run's other data, `held_out`, and what a run writes to `out`.
 pub fn read(path: &Path, out: Option<&Path>, held_out: Option<&Path>) -> Result<Input> {
     let name = path.display();
     ensure!(
@@ -50,22 +50,35 @@ pub fn read(path: &Path, out: Option<&Path>, held_out: Option<&Path>) -> Result<
         files.iter().any(|(_, text)| !text.trim().is_empty()),
         "{name} is empty; give some text"
     );
-    let has_rows = |(path, text): &(PathBuf, String)| {
+    let is_named = |path: &Path| {
         let is = |kind: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(kind));
-        let first = || json::values(text).next().and_then(|(_, first)| first.ok());
-        is("jsonl")
-            || is("ndjson")
-            || is("json") && !is_folder
-            || first().is_some_and(|own| row::is_row(&own))
+        is("jsonl") || is("ndjson") || is("json") && !is_folder
     };
-    let (rows, texts): (Texts, Texts) = files.into_iter().partition(has_rows);
-    if rows.is_empty() {
+    let has_rows = |text: &str| {
+        json::values(text).next().is_some_and(|(_, own)| own.is_ok_and(|own| row::is_row(&own)))
+    };
+    let bytes = |rows: bool| {
+        files
+            .iter()
+            .filter(|(_, text)| has_rows(text) == rows)
+            .map(|(_, text)| text.len())
+            .sum::<usize>()
+    };
+    if bytes(true) <= bytes(false) && !files.iter().all(|(path, _)| is_named(path)) {
+        if let Some((path, _)) = files.iter().find(|(_, text)| has_rows(text)) {
+            tracing::warn!(
+                "{name} is mostly text, so {} is too; to train on its rows, give it alone",
+                path.display()
+            );
+        }
         let join = |mut all: String, (_, text): (PathBuf, String)| {
             all.extend((!all.is_empty() && !all.ends_with('\n')).then_some('\n'));
             all + &text
         };
-        return Ok(Input::Text(texts.into_iter().fold(String::new(), join)));
+        return Ok(Input::Text(files.into_iter().fold(String::new(), join)));
     }
+    let (rows, texts): (Texts, Texts) =
+        files.into_iter().partition(|(path, text)| is_named(path) || has_rows(text));
     if let [(first, _), ..] = &texts[..] {
         let (count, first) = (texts.len(), first.display());
         tracing::warn!("{name} has rows, so {count} other file(s) are left out, such as {first}");

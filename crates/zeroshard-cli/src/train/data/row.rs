@@ -45,21 +45,28 @@ impl Row {
             };
             bail!(
                 "the row {found}; give an object with text, prompt and completion, messages, \
-                 instruction and output, or conversations"
+                 instruction and output, or conversations, or name the file .txt to train on it as text"
             );
         }
+        ensure!(
+            field(row, "label") != Some(false.into()),
+            "its label is false, but every answer is learnt; remove the row"
+        );
+        let system = optional_text(row, "system")?.map(|text| message("system", text));
+        let with_system = |own: Vec<Value>| {
+            let system = system.clone().filter(|_| !has_role(&own[0], "system"));
+            Vec::from_iter(system.into_iter().chain(own))
+        };
         if has("completion") {
             if field(row, "completion").is_some_and(|value| value.kind() == ValueKind::String) {
                 return Ok(Self::Pair(text(row, "prompt")?, text(row, "completion")?));
             }
-            let (prompt, completion) = (messages(row, "prompt")?, messages(row, "completion")?);
+            let (prompt, completion) =
+                (with_system(messages(row, "prompt")?), messages(row, "completion")?);
             return chat([&prompt[..], &completion].concat(), Some(prompt.len())).map(Self::Chat);
         }
-        let system = optional_text(row, "system")?.map(|text| message("system", text));
         if let Some(name) = ["messages", "conversations"].into_iter().find(|name| has(name)) {
-            let own = messages(row, name)?;
-            let system = system.filter(|_| !has_role(&own[0], "system"));
-            return chat(system.into_iter().chain(own).collect(), None).map(Self::Chat);
+            return chat(with_system(messages(row, name)?), None).map(Self::Chat);
         }
         if !has("instruction") {
             return Ok(Self::Text(text(row, "text")?));
@@ -148,6 +155,10 @@ fn messages(row: &Value, name: &str) -> Result<Vec<Value>> {
             "ipython" => "ipython",
             _ => bail!("the role {given:.40?} is unknown; use system, user, assistant or tool"),
         };
+        ensure!(
+            role != "assistant" || field(&own, "weight").is_none_or(|weight| weight == 1.into()),
+            "it has a weight, but every answer counts alike; make the row a prompt and a completion"
+        );
         if is_shared {
             return Ok(message(role, text(&own, "value")?));
         }
