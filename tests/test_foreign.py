@@ -131,6 +131,11 @@ class CentresMatrices(optim.Optimizer):
             p -= 0.1 * (p.grad - p.grad.mean((1, 2, 3), keepdim=True) if p.dim() > 3 else p.grad)
 
 
+def is_whole(engine):
+    sizes = {name: param.numel() for name, param in engine.module.named_parameters()}
+    return all(len(own["weight"]) == sizes[name] for name, own in engine.local_state().items())
+
+
 @on_ranks(2)
 def test_statistics_that_show_late_are_found(transport):
     Prodigy = pytest.importorskip("prodigyopt").Prodigy
@@ -139,12 +144,14 @@ def test_statistics_that_show_late_are_found(transport):
         with pytest.raises(ValueError, match=r"Prodigy may need all parameters.*stage to 0"):
             pair(mlp, config(transport, 1, layout), Prodigy)
     train_both(*pair(mlp, config(transport, 0), Prodigy), mlp_loss, steps=20, tolerance=0.02)
-    with pytest.raises(ValueError, match=r'Late needs whole matrices \(it calls .*norm.*"whole"'):
-        pair(mlp, config(transport), Late)
-    train_both(*pair(mlp, config(transport, 3, "whole"), Late), mlp_loss)
-    train_both(*pair(mlp, config(transport), CentresMatrices), mlp_loss)
-    with pytest.raises(ValueError, match="CentresMatrices needs whole matrices"):
-        pair(lambda: torch.nn.Conv2d(2, 2, 3), config(transport), CentresMatrices)
+    for layout in ("flat", "whole"):
+        engine, twin = pair(mlp, config(transport, 3, layout), Late)
+        train_both(engine, twin, mlp_loss)
+        assert is_whole(engine)
+    engine, twin = pair(mlp, config(transport), CentresMatrices)
+    train_both(engine, twin, mlp_loss)
+    assert not is_whole(engine)
+    assert is_whole(pair(lambda: torch.nn.Conv2d(2, 2, 3), config(transport), CentresMatrices)[0])
 
 
 def assert_resumes(make_model, settings, make, other_settings=None):
@@ -170,8 +177,7 @@ def test_torchaos_optimizers_take_a_tensor_for_a_rate_and_quantise_whole_matrice
         return mlp(64, 64, 5)
 
     with torch.compiler.set_stance("force_eager"):
-        with pytest.raises(ValueError, match="AdamW8bit needs whole matrices"):
-            pair(wide, config(transport), AdamW8bit)
+        assert is_whole(pair(wide, config(transport), AdamW8bit)[0])
         for kind, layout in [(_AdamW, "flat"), (AdamW8bit, "whole")]:
             settings = config(transport, 3, layout)
             engine, twin = pair(wide, settings, lambda p, kind=kind: kind(p, lr=0.01, eps=1e-3))
@@ -285,8 +291,7 @@ class BySize(Late):
 
 
 @on_ranks(2)
-def test_an_optimizer_that_goes_by_size_or_needs_sparse_gradients_is_refused(transport):
-    with pytest.raises(ValueError, match="BySize needs whole matrices"):
-        pair(mlp, config(transport), BySize)
+def test_an_optimizer_that_goes_by_size_trains_and_one_for_sparse_gradients_is_refused(transport):
+    train_both(*pair(mlp, config(transport), BySize), mlp_loss)
     with pytest.raises(ValueError, match="SparseAdam needs sparse gradients"):
         pair(mlp, config(transport, 0), optim.SparseAdam)

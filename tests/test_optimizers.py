@@ -46,7 +46,7 @@ def test_torch_optimizers_give_their_own_update(transport, offload):
     for make in WITH_KERNELS + ELEMENTWISE:
         engine, twin = pair(mlp, config(transport, offload=offload), make)
         train_both(engine, twin, mlp_loss)
-        assert (engine._parts.foreign is None) == (make in WITH_KERNELS)
+        assert (not engine._parts.foreign) == (make in WITH_KERNELS)
     engine, twin = pair(mlp, config(transport, 2, offload=offload, bf16=BF16), ELEMENTWISE[0])
     train_both(engine, twin, mlp_loss, tolerance=0.05)
     assert all("square_avg" in state for state in engine.local_state().values())

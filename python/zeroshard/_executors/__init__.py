@@ -1,4 +1,4 @@
 """The host and the torch executor, behind one interface.
 
-May import: ``_bridge``, ``_ranks``.
+May import: ``_bridge``, ``_cpu``, ``_ranks``.
 """

@@ -85,7 +85,7 @@ class HostBuffers:
                 start = min(tensor.data_ptr() for tensor in used)
                 end = max(tensor.data_ptr() + tensor.nbytes for tensor in used)
                 torch.cuda.check_error(cudart.cudaHostRegister(start, end - start, 0))
-                weakref.finalize(self, _unpin, self._device, start).atexit = False
+                weakref.finalize(self, _unpin, [self._up, self._down], start).atexit = False
 
     def upload(self, start: Callable[[], Callable[[], Tensor]]) -> Callable[[], Tensor]:
         """Runs ``start`` beside the main stream. Returns its wait, which covers the copy too."""
@@ -126,6 +126,8 @@ class HostBuffers:
             self._downloading.clear()
 
 
-def _unpin(device: torch.device, start: int) -> None:
-    torch.cuda.synchronize(device)
+def _unpin(streams: list[Any], start: int) -> None:
+    """This may run inside another engine's pass, whose collectives it must not wait for."""
+    for stream in streams:
+        stream.synchronize()
     torch.cuda.cudart().cudaHostUnregister(start)
