@@ -120,7 +120,7 @@ def test_a_family_trains_and_generates_as_in_transformers(tmp_path, family):
         optimizer.zero_grad()
     held.append(loss_of(model, tokenizer, PAIRS[1:]).item())
     assert column(tmp_path / "out/metrics.jsonl", "loss") == pytest.approx(losses, rel=2e-5)
-    assert column(tmp_path / "out/eval.jsonl", "loss") == pytest.approx(held, rel=2e-5)
+    assert column(tmp_path / "out/eval_metrics.jsonl", "loss") == pytest.approx(held, rel=2e-5)
     trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out/model")
     torch.testing.assert_close(trained.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
     want = greedy(trained, tokenizer, tokenizer("Each rank holds one").input_ids)
@@ -140,7 +140,7 @@ def test_an_adapter_opens_in_peft_and_one_of_pefts_generates(tmp_path):
     torch.optim.SGD([p for p in twin.parameters() if p.requires_grad], 0.1).step()
     run("train", "rows.jsonl", "--out", "out", "--resume", "--steps", 2, "--ranks", 3, cwd=tmp_path)
     losses = [first, loss.item(), loss_of(twin, tokenizer, PAIRS).item()]
-    assert column(tmp_path / "out/eval.jsonl", "loss") == pytest.approx(losses, rel=2e-5)
+    assert column(tmp_path / "out/eval_metrics.jsonl", "loss") == pytest.approx(losses, rel=2e-5)
     opened = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/model")
     assert loss_of(opened, tokenizer, PAIRS).item() == pytest.approx(losses[2], rel=2e-5)
 

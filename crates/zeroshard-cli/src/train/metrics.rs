@@ -10,7 +10,8 @@ use serde_json::Value;
 
 /// Their names in `--out`.
 pub const METRICS: &str = "metrics.jsonl";
-pub const EVALUATIONS: &str = "eval.jsonl";
+/// Not `eval.jsonl`, which is what users call their data.
+pub const EVALUATIONS: &str = "eval_metrics.jsonl";
 
 /// One step's figures. A number that is not finite is written as `null`.
 #[derive(Serialize)]

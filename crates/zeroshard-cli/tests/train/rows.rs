@@ -53,7 +53,7 @@ fn flags_take_effect_and_a_resumed_run_keeps_them() {
     let flags = "rows.jsonl --batch 2 --lr 0.008 --seq-len 8 --eval text.txt";
     let other = sandbox.train(&format!("{flags} --steps 2"));
     let whole = sandbox.train(&format!("{flags} --steps 4 --seed 7"));
-    let evaluations = fs::read_to_string(sandbox.path("out/eval.jsonl")).unwrap();
+    let evaluations = fs::read_to_string(sandbox.path("out/eval_metrics.jsonl")).unwrap();
     assert_close(&whole.column("lr")[..1], &[0.001], 1e-9);
     assert_ne!(whole.column("loss")[0], other.column("loss")[0]);
     assert!(
@@ -66,7 +66,7 @@ fn flags_take_effect_and_a_resumed_run_keeps_them() {
 
     sandbox.train(&format!("{flags} --steps 2 --seed 7"));
     assert_eq!(sandbox.train("rows.jsonl --resume --steps 4").results(), whole.results());
-    assert_eq!(fs::read_to_string(sandbox.path("out/eval.jsonl")).unwrap(), evaluations);
+    assert_eq!(fs::read_to_string(sandbox.path("out/eval_metrics.jsonl")).unwrap(), evaluations);
 
     let own = json!({"optimizer": {"type": "SGD", "params": {"lr": 1}}, "train_micro_batch_size_per_gpu": 1});
     sandbox.write("ds.json", own.to_string());
@@ -92,7 +92,7 @@ fn a_folder_of_text_stays_text_and_validation_leaves_the_training_data_out() {
     sandbox.write("two/held.txt", "other words");
     let [folder, file] = ["two", "two/held.txt"].map(|held| {
         sandbox.train(&format!("two/train.txt --steps 1 --eval {held}"));
-        fs::read(sandbox.path("out/eval.jsonl")).unwrap()
+        fs::read(sandbox.path("out/eval_metrics.jsonl")).unwrap()
     });
     assert_eq!(folder, file);
 }
@@ -155,4 +155,13 @@ fn a_bad_row_is_named_by_file_and_line() {
     {
         sandbox.refuses(&format!("text.txt {flags}"), cause);
     }
+}
+
+#[test]
+fn validation_data_in_the_out_folder_is_left_alone() {
+    let (sandbox, row) = (with_rows(), rows()[0].to_string());
+    sandbox.write("eval.jsonl", &row);
+    let mut command = sandbox.command("train rows.jsonl --eval eval.jsonl --steps 1 --out .");
+    assert!(command.output().unwrap().status.success());
+    assert_eq!(fs::read_to_string(sandbox.path("eval.jsonl")).unwrap(), row);
 }
