@@ -66,7 +66,7 @@ class Job:
             self._ranks = [listener.accept() for _ in range(workload.ranks)]
         self.losses: list[float] = []
         self._pids = self._ask((contender, vars(workload)))
-        before = self._peak = self._memory()
+        before = self._peak = memory(self._pids)
         self._ask("build", watch=True)
         for _ in range(WARM_STEPS):
             self.step(watch=True)
@@ -89,7 +89,7 @@ class Job:
         for rank in self._ranks:
             rank.send(message)
         while watch and len(wait(self._ranks, 0)) < len(self._ranks):
-            self._peak = max(self._peak, self._memory())
+            self._peak = max(self._peak, memory(self._pids))
             time.sleep(0.01)
         try:
             return [rank.recv() for rank in self._ranks]
@@ -98,13 +98,14 @@ class Job:
             self._log.seek(0)
             sys.exit(self._log.read())
 
-    def _memory(self) -> int:
-        """The ranks' summed anonymous and shared PSS, in KiB."""
-        try:
-            texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self._pids]
-        except OSError:  # a rank has failed, which the next answer will show
-            return 0
-        return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", "".join(texts))))
+
+def memory(pids: Sequence[int]) -> int:
+    """The processes' summed anonymous and shared PSS, in KiB."""
+    try:
+        texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    except OSError:  # a rank has failed, which its job will show
+        return 0
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", "".join(texts))))
 
 
 def spread(values: Sequence[float]) -> str:

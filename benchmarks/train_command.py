@@ -5,7 +5,6 @@ The text is one window long, so that all see the same batches and must reach the
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import tempfile
@@ -15,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from contenders import CLIP, DECAY, RATE
-from jobs import WARM_STEPS, Job, Workload, check_losses, manual, spread
+from jobs import WARM_STEPS, Job, Workload, check_losses, manual, memory, spread
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -40,7 +39,7 @@ def train(program: str, text: str, flags: str, steps: int) -> tuple[list[dict[st
             if process.poll() is not None:
                 raise SystemExit("zeroshard train has failed")
             if len(lines) < WARM_STEPS:
-                peak = max(peak, memory(process.pid))
+                peak = max(peak, memory(children(process.pid)))
             time.sleep(0.01 if len(lines) < WARM_STEPS else 0.2)
     return [json.loads(line) for line in lines[:steps]], peak / 1024
 
@@ -59,11 +58,9 @@ def started(program: str, text: str, flags: str) -> Iterator[tuple[subprocess.Po
                 process.kill()
 
 
-def memory(parent: int) -> int:
-    """The summed anonymous and shared PSS of a process's children, in KiB."""
+def children(parent: int) -> list[int]:
     pids = subprocess.run(["pgrep", "-P", str(parent)], capture_output=True, text=True).stdout
-    texts = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids.split())
-    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", texts)))
+    return list(map(int, pids.split()))
 
 
 def main() -> None:
