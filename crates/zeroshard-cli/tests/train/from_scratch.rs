@@ -143,6 +143,15 @@ fn every_encoding_trains_as_the_clean_file() {
 }
 
 #[test]
+fn a_guessed_code_page_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("mixed", [TEXT.as_bytes(), b"caf\xe9\n"].concat());
+    let warnings = |text: &str| sandbox.train(&format!("{text} {SHORT} --ranks 1")).stderr;
+    assert!(warnings("mixed").contains("mixed is not valid UTF-8, so it is read as "));
+    assert!(!warnings("text.txt").contains("UTF-8"));
+}
+
+#[test]
 fn a_folder_a_pipe_and_the_launcher_train_as_the_file() {
     let sandbox = Sandbox::new();
     let plain = sandbox.train(&format!("text.txt {SHORT}")).results();

@@ -71,7 +71,8 @@ impl Config {
     /// [`Error::Config`], with the file, line and key, if the file can't be read, is over 1 MiB,
     /// is malformed or another kind of file, or asks for something unsupported.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Config> {
-        let origin = Origin::File(path.as_ref().display().to_string());
+        let path = path.as_ref();
+        let origin = Origin::File(path.display().to_string());
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -80,7 +81,7 @@ impl Config {
             Error::Config(origin.at(None, problem))
         })?;
         check_size(bytes.len(), &origin)?;
-        let config = Config::parse(&text::decode(&bytes), &origin)?;
+        let config = Config::parse(&text::decode_file(&bytes, path), &origin)?;
         match config.warnings.first() {
             Some(first) if read::knows_none(&config.document) => Err(Error::Config(format!(
                 "{first}. This file has no key of a DeepSpeed config; check that it is the \

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use walkdir::{DirEntry, WalkDir};
-use zeroshard::text::decode;
+use zeroshard::text::{decode, decode_file};
 
 use super::{json, row};
 use crate::train::curve::CURVE;
@@ -43,7 +43,9 @@ pub fn read(path: &Path, out: Option<&Path>, held_out: Option<&Path>) -> Result<
         let text = read_file(path, &mut budget)?;
         vec![(
             path.into(),
-            text.with_context(|| format!("{name} is binary; give plain text, JSON or JSONL"))?,
+            text.with_context(|| {
+                format!("{name} is binary; give plain text, JSON or JSONL, best in UTF-8")
+            })?,
         )]
     };
     ensure!(
@@ -57,15 +59,11 @@ pub fn read(path: &Path, out: Option<&Path>, held_out: Option<&Path>) -> Result<
     let has_rows = |text: &str| {
         json::values(text).next().is_some_and(|(_, own)| own.is_ok_and(|own| row::is_row(&own)))
     };
-    let bytes = |rows: bool| {
-        files
-            .iter()
-            .filter(|(_, text)| has_rows(text) == rows)
-            .map(|(_, text)| text.len())
-            .sum::<usize>()
-    };
-    if bytes(true) <= bytes(false) && !files.iter().all(|(path, _)| is_named(path)) {
-        if let Some((path, _)) = files.iter().find(|(_, text)| has_rows(text)) {
+    let (with, without): (Vec<_>, Vec<_>) = files.iter().partition(|(_, text)| has_rows(text));
+    let bytes =
+        |files: &[&(PathBuf, String)]| files.iter().map(|(_, text)| text.len()).sum::<usize>();
+    if bytes(&with) <= bytes(&without) && !files.iter().all(|(path, _)| is_named(path)) {
+        if let Some((path, _)) = with.first() {
             tracing::warn!(
                 "{name} is mostly text, so {} is too; to train on its rows, give it alone",
                 path.display()
@@ -140,7 +138,7 @@ fn read_file(path: &Path, budget: &mut u64) -> Result<Option<String>> {
             MAX_BYTES >> 20
         )
     })?;
-    Ok(Some(decode(&bytes)))
+    Ok(Some(decode_file(&bytes, path)))
 }
 
 /// Judges the decoded start, since UTF-16 is text although it is full of zero bytes. Random
