@@ -119,6 +119,13 @@ impl<'a, M: Module> Builder<'a, M> {
             ));
         }
 
+        let dtype = burn_dtype(self.config.settings().precision);
+        if let Some(device) = devices.iter().find(|device| !device.supports_dtype(dtype)) {
+            return Err(Error::Config(format!(
+                "{device:?} can't compute in {dtype:?}; turn bf16 and fp16 off, or use another device"
+            )));
+        }
+
         let all: Vec<usize> = (0..params.len()).collect();
         let updaters = hypers.into_iter().map(Updater::Kernel).collect();
         let spec = Model { params, updaters, scheduled: true, views: false };

@@ -39,7 +39,8 @@
 //! - Weights and running statistics are cast to the config's precision. Cast inputs yourself.
 //! - Running statistics start as rank 0's and are then each rank's own.
 //! - Each step reseeds Burn's generator from itself, so that a checkpoint can hold its state.
-//! - Updates run on the host. Only Burn's Flex back end is tested.
+//! - Shards and updates are on the host, whatever the module's device. Burn's Flex back end is tested.
+//!   That of the feature `wgpu` has run only on software Vulkan.
 //! - Quantized parameters are refused.
 
 mod backward;

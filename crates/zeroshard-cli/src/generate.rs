@@ -4,10 +4,10 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::Device;
 use minijinja::context;
 use zeroshard::checkpoint;
 
+use crate::device;
 use crate::llama::{Decoding, Llama, LlamaConfig, Lora, Manners, Tokenizer, hub, printable};
 
 #[derive(clap::Args)]
@@ -35,6 +35,9 @@ pub struct Args {
     /// Decides the sample [default: 0]
     #[arg(long, value_name = "N", requires = "temperature")]
     seed: Option<u64>,
+    /// Where the model runs
+    #[arg(long, value_enum, default_value_t)]
+    device: device::Kind,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -44,12 +47,15 @@ pub fn run(args: &Args) -> Result<()> {
         "--temperature must be 0 or more, not {temperature}"
     );
     ensure!(top_p > 0.0 && top_p <= 1.0, "--top-p must be above 0 and at most 1, not {top_p}");
+    crate::train::show_logs();
+    let device = args.device.open(0)?;
+    device::name(&device).inspect(|name| tracing::info!("Computing on {name}"));
     let own = find(&args.model)?;
     let (lora, base) = Lora::open(&own)?.unzip();
     let base =
         base.map_or(Ok(own.clone()), |base| hub::resolve(&base).context("the adapter's base"))?;
     let config = LlamaConfig::from_file(&base.join(hub::CONFIG))?;
-    let (device, manners) = (Device::flex(), Manners::read(&[&own, &base])?);
+    let manners = Manners::read(&[&own, &base])?;
     let model = Llama::pretrained(&config, &base, lora.as_ref(), &device)?;
     let tokenizer = [&own, &base].map(|folder| folder.join(hub::TOKENIZER));
     let tokenizer = Tokenizer::from_file(&tokenizer[usize::from(!tokenizer[0].is_file())])?;
@@ -115,11 +121,8 @@ fn find(model: &Path) -> Result<PathBuf> {
             model.display()
         );
         if written(&newest) > written(&finished) {
-            let _ = writeln!(
-                std::io::stderr(),
-                "warning: {} is newer than the finished model; `zeroshard export` it",
-                newest.display()
-            );
+            let newest = newest.display();
+            tracing::warn!("{newest} is newer than the finished model; `zeroshard export` it");
         }
     }
     if is_run && finished.is_dir() { Ok(finished) } else { hub::resolve(model) }

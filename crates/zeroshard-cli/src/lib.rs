@@ -1,5 +1,7 @@
 //! The `zeroshard` command line. It is a library so that the Python wheel can carry it too.
 
+#[cfg(feature = "train")]
+mod device;
 mod export;
 #[cfg(feature = "train")]
 mod generate;
@@ -39,6 +41,12 @@ enum Command {
     #[cfg(feature = "train")]
     #[command(name = train::RANK_COMMAND, hide = true)]
     TrainRank { descriptor: u32 },
+    #[cfg(not(feature = "train"))]
+    #[command(name = "train", alias = "generate", hide = true, disable_help_flag = true)]
+    WithoutBurn {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Run a program as the ranks of one job, dividing the cores among them
     Launch {
         /// How many processes to start
@@ -91,6 +99,11 @@ fn execute(command: Command) -> Result<u8> {
         Command::TrainRank { descriptor } => train::run_rank(descriptor),
         #[cfg(feature = "train")]
         Command::Generate(args) => generate::run(&args).map(|()| 0),
+        #[cfg(not(feature = "train"))]
+        Command::WithoutBurn { .. } => anyhow::bail!(
+            "the Python package has no `train` or `generate`; in a clone of zeroshard, run `cargo run \
+             --release -- train ...`, or `cargo install --path crates/zeroshard-cli`"
+        ),
         Command::AsDeepspeed { command } => stand_in::run_as_deepspeed(&command),
         Command::Deepspeed(launcher) => launcher.run(),
         Command::Plan(args) => plan::run(&args).map(|()| 0),

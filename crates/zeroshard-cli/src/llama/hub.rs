@@ -63,8 +63,15 @@ fn download(name: &str) -> Result<PathBuf> {
     // An unsupported model is refused before its weights are downloaded.
     LlamaConfig::from_file(&config)?;
     require(TOKENIZER)?;
-    // Most models lack some of these.
-    OPTIONAL.into_iter().for_each(|file| drop(fetch(file)));
+    for file in OPTIONAL {
+        match fetch(file) {
+            // Most models lack some of these.
+            Ok(_) | Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {}
+            Err(error) => tracing::warn!(
+                "can't download {file} of {name} ({error}), so it goes without; check the connection"
+            ),
+        }
+    }
     if let Err(error) = fetch(SINGLE) {
         // The cache may know a sharded model's index without knowing that the single file is absent.
         let index = fetch(INDEX).map_err(|_| explain(name, SINGLE, error))?;

@@ -4,18 +4,19 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 use zeroshard::frontend::comm::MAX_RANKS;
+use zeroshard_burn::Config;
 
 use super::Args;
 use super::batches::Batches;
 use super::data::{self, Data, Input, Place};
 use super::metrics::{METRICS, MetricsFile};
-use super::recipe::{Defaults, Recipe};
+use super::recipe::{self, Defaults};
 use super::resume::{Earlier, Run};
 use super::start::Start;
+use crate::device;
 use crate::llama::LlamaConfig;
 
 /// The most tokens in one rank's micro-batch.
@@ -31,7 +32,9 @@ const ROW_TOKENS: usize = 1024;
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub model: Start,
-    pub recipe: Recipe,
+    pub device: device::Kind,
+    /// The micro-steps in a step, if the config doesn't say.
+    accumulation: Option<usize>,
     pub batches: Batches,
     pub training: Place,
     pub validation: Option<Place>,
@@ -63,7 +66,8 @@ impl Job {
         let (out, eval) = (args.out.as_deref(), args.eval.as_deref());
         let input = data::read(&args.data, out, eval)?;
         let held_out = eval.map(|path| data::read(path, out, Some(&args.data))).transpose()?;
-        let given = Recipe::new(&run).check(args.config.as_deref(), ranks)?;
+        let device = args.device.open(0)?;
+        let given = recipe::check(&run, args.config.as_deref(), ranks, &device)?;
 
         let model = Start::new(args.model.as_deref(), &mut run)?;
         let (llama, tokenizer) = (model.config()?, model.tokenizer()?);
@@ -74,7 +78,7 @@ impl Job {
             (1..=most).contains(&seq_len),
             "--seq-len must be from 1 to {most} for this model, not {seq_len}"
         );
-        model.build(&Device::flex())?;
+        model.build(&device)?;
         let mut words = Vec::new();
         let mut encode = |path: &Path, input: &Input, needed: usize| {
             let place = data::encode(
@@ -113,11 +117,25 @@ impl Job {
         (run.seq_len, run.sequences) = (seq_len, batches.sequences);
         run.text = format!("{:016x}", xxh3_64(bytemuck::cast_slice(data.tokens)));
         let accumulation = given.accumulation.is_none().then_some(batches.accumulation);
-        let recipe = Recipe { accumulation, ..Recipe::new(&run) };
-        let (out, Args { resume, save_every, .. }) = (out.map(OsString::from), args.clone());
-        let job =
-            Self { model, recipe, batches, training, validation, out, resume, save_every, run };
+        let (out, Args { device, resume, save_every, .. }) =
+            (out.map(OsString::from), args.clone());
+        let job = Self {
+            model,
+            device,
+            accumulation,
+            batches,
+            training,
+            validation,
+            out,
+            resume,
+            save_every,
+            run,
+        };
         Ok((job, words))
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        recipe::config(&self.run, self.accumulation)
     }
 }
 

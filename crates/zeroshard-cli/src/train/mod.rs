@@ -22,10 +22,11 @@ use anyhow::{Context, Result, ensure};
 use zeroshard::launch::{Launch, is_rank};
 use zeroshard_burn::{Error, World};
 
+pub use self::console::show_logs;
 use self::handoff::{Received, Sent};
 use self::job::Job;
 pub use self::saves::MODEL;
-use crate::{FAILURE, say};
+use crate::{FAILURE, device, say};
 
 /// The hidden subcommand that the parent starts as each rank.
 pub const RANK_COMMAND: &str = "__job";
@@ -58,6 +59,9 @@ pub struct Args {
     /// How many processes share the work [default: 2]
     #[arg(long, value_name = "N")]
     ranks: Option<usize>,
+    /// Where the model runs; the shards stay in the host's memory
+    #[arg(long, value_enum, default_value_t)]
+    device: device::Kind,
     /// What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights
     /// [default: the config's, else 3]
     #[arg(long, value_name = "S", value_parser = clap::value_parser!(u8).range(0..=3))]
@@ -94,7 +98,7 @@ pub fn run(args: &Args) -> Result<u8> {
         return run_launched(args);
     }
     let ranks = args.ranks.unwrap_or(DEFAULT_RANKS);
-    console::show_logs();
+    show_logs();
     let (job, words) = Job::prepare(args, ranks)?;
     if args.print_tokens {
         for piece in job.training.find(&words).pieces(job.batches.seq_len) {
@@ -124,7 +128,7 @@ pub fn run_rank(descriptor: u32) -> Result<u8> {
 fn run_launched(args: &Args) -> Result<u8> {
     let world = World::from_env()?;
     if world.rank() == 0 {
-        console::show_logs();
+        show_logs();
     }
     let prepared = (|| {
         let (asked, started) = (args.ranks.unwrap_or(world.size()), world.size());

@@ -17,16 +17,18 @@ use super::metrics::{EVALUATIONS, METRICS, Metrics, MetricsFile};
 use super::saves::{self, MODEL, Saver, Stop};
 use super::{curve, memory, sample, validation};
 use crate::llama::Llama;
-use crate::{export, say};
+use crate::{device, export, say};
 
 /// Returns the exit code.
 pub fn train(job: &Job, words: &[u32], world: &World) -> Result<u8> {
     show_logs();
     let (leads, data) = (world.rank() == 0, job.training.find(words));
-    let device = Device::flex().autodiff();
-    let mut engine = Engine::new(job.model.build(&device)?, &job.recipe.config()?, world)?;
+    let device = job.device.open(world.rank())?;
+    let mut engine =
+        Engine::new(job.model.build(&device.clone().autodiff())?, &job.config()?, world)?;
     if leads {
         introduce(job, data, &engine)?;
+        device::name(&device).inspect(|name| say(&format!("Rank 0 computes on {name}")));
     }
 
     let out = job.out.as_ref().map(Path::new);
@@ -44,7 +46,7 @@ pub fn train(job: &Job, words: &[u32], world: &World) -> Result<u8> {
     }
 
     let table = memory::table(&engine.memory_report(), world)?;
-    let sample = sample::generate(&engine, job, data);
+    let sample = sample::generate(&engine, job, data, &device);
     if leads {
         let sample = sample.as_ref().map_or("", String::as_str);
         say(&format!("\n{table}\n\n{sample}"));
@@ -74,7 +76,8 @@ fn take_steps(
     let mut validate = |engine: &Engine<Llama>| {
         let step = engine.steps();
         if let Some(place) = job.validation.filter(|_| validation::is_due(step, job.run.steps)) {
-            let loss = validation::loss(engine, place.find(words), job.batches.seq_len, world)?;
+            let loss =
+                validation::loss(engine, place.find(words), job.batches.seq_len, world, device)?;
             evaluations
                 .iter_mut()
                 .try_for_each(|own| own.append(&json!({"step": step, "loss": loss})))?;
@@ -89,6 +92,7 @@ fn take_steps(
     }
     let mut saver = out.map(|out| Saver::new(job, out, world)).transpose()?;
     let mut progress = leads.then(|| Progress::new(done, job.run.steps));
+    let device = &device.clone().autodiff();
     let mut dealer = Dealer::new(job.batches, job.training.find(words));
     for number in done + 1..=job.run.steps {
         let metrics = step(engine, &job.batches, &dealer.draw(number), world, device)?;

@@ -7,7 +7,6 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use burn::module::Param;
 use burn::tensor::{Device, Tensor};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tracing::subscriber::{NoSubscriber, with_default};
 use zeroshard_burn::{Config, Engine, World};
@@ -59,14 +58,6 @@ impl Defaults {
     }
 }
 
-/// All that decides the config. It holds the file's text, as a pipe can be read only once.
-#[derive(Serialize, Deserialize)]
-pub struct Recipe {
-    pub run: Run,
-    /// The micro-steps in a step, if the config doesn't say.
-    pub accumulation: Option<usize>,
-}
-
 /// What a config says of a step's size.
 pub struct Given {
     pub micro: Option<usize>,
@@ -81,89 +72,84 @@ impl Given {
     }
 }
 
-impl Recipe {
-    pub fn new(run: &Run) -> Self {
-        Self { run: run.clone(), accumulation: None }
-    }
-
-    /// Fails if the engine would refuse the config, which came from `path`, on this many ranks.
-    pub fn check(&self, path: Option<&Path>, ranks: usize) -> Result<Given> {
-        let check = || {
-            let config = self.config()?;
-            let batch = config.batch(ranks)?;
-            rehearse(&config)?;
-            let own: Config = self.run.config.parse()?;
-            let micro = match self.run.batch {
-                Some(_) => own.with(TOTAL, Value::Null)?.batch(ranks)?.micro,
-                None => batch.micro,
-            };
-            let is_said = batch.micro.is_some() || config.is_set(ACCUMULATION);
-            anyhow::Ok(Given { micro, accumulation: is_said.then_some(batch.accumulation) })
+/// Fails if the engine would refuse the config, which came from `path`, on this many ranks.
+pub fn check(run: &Run, path: Option<&Path>, ranks: usize, device: &Device) -> Result<Given> {
+    let check = || {
+        let config = config(run, None)?;
+        let batch = config.batch(ranks)?;
+        rehearse(&config, device)?;
+        let own: Config = run.config.parse()?;
+        let micro = match run.batch {
+            Some(_) => own.with(TOTAL, Value::Null)?.batch(ranks)?.micro,
+            None => batch.micro,
         };
-        match (check(), path) {
-            (Err(error), Some(path)) => Err(error.context(path.display().to_string())),
-            (result, _) => result,
-        }
+        let is_said = batch.micro.is_some() || config.is_set(ACCUMULATION);
+        anyhow::Ok(Given { micro, accumulation: is_said.then_some(batch.accumulation) })
+    };
+    match (check(), path) {
+        (Err(error), Some(path)) => Err(error.context(path.display().to_string())),
+        (result, _) => result,
     }
+}
 
-    pub fn config(&self) -> Result<Config> {
-        let (run, Defaults { lr, warmup_steps, .. }) = (&self.run, Defaults::of(&self.run));
-        let (mut config, lr): (Config, _) = (run.config.parse()?, run.lr.unwrap_or(lr));
-        if run.lr.is_some() {
-            config = with_rate(config, lr)?;
-        }
-        // With `--batch`, a config's micro-batch only bounds the micro-steps.
-        if run.batch.is_some() {
-            let keys =
-                if config.is_set(MICRO) { &[TOTAL, MICRO, ACCUMULATION][..] } else { &[TOTAL] };
-            config = keys.iter().try_fold(config, |config, key| config.with(key, Value::Null))?;
-        }
-        if let Some(accumulation) = self.accumulation.filter(|&count| count > 1) {
-            config = config.with(ACCUMULATION, accumulation)?;
-        }
-        if run.stage.is_some() || !config.is_set(STAGE) {
-            config = config.with(STAGE, run.stage.unwrap_or(3))?;
-        }
-        let mut absent = Vec::new();
-        if config.settings().stage == 3 {
-            // DeepSpeed's 100,000 would leave all of a small model whole. This leaves its norms.
-            absent.push((PERSISTENCE, json!(1000)));
-        }
-        // A config with its own optimizer gets no schedule or clipping that it didn't ask for.
-        if !config.is_set("optimizer.type") {
-            let params = json!({"lr": lr, "betas": [0.9, 0.95]});
-            config = config.with("optimizer", json!({"type": "AdamW", "params": params}))?;
-            // No decay, so that a step does not depend on how many follow it.
-            let ramp = json!({"warmup_type": "linear", "warmup_min_lr": lr / 8.0, "warmup_num_steps": warmup_steps});
-            absent.extend([
-                ("scheduler", json!({"type": "WarmupLR", "params": ramp})),
-                (CLIPPING, json!(1)),
-            ]);
-        }
-        for (key, value) in absent {
-            if !config.is_set(key) {
-                config = config.with(key, value)?;
-            }
-        }
-        let autos = [
-            ("optimizer.params.lr", json!(lr)),
-            ("scheduler.params.warmup_num_steps", json!(warmup_steps.min(run.steps))),
-            ("scheduler.params.total_num_steps", json!(run.steps)),
-            (CLIPPING, json!(1)),
-        ];
-        let autos: Vec<_> = autos.into_iter().filter(|(key, _)| !config.is_set(key)).collect();
-        Ok(config.fill(&autos)?)
+/// `accumulation` is the micro-steps in a step, if the user's config doesn't say.
+pub fn config(run: &Run, accumulation: Option<usize>) -> Result<Config> {
+    let Defaults { lr, warmup_steps, .. } = Defaults::of(run);
+    let (mut config, lr): (Config, _) = (run.config.parse()?, run.lr.unwrap_or(lr));
+    if run.lr.is_some() {
+        config = with_rate(config, lr)?;
     }
+    // With `--batch`, a config's micro-batch only bounds the micro-steps.
+    if run.batch.is_some() {
+        let keys = if config.is_set(MICRO) { &[TOTAL, MICRO, ACCUMULATION][..] } else { &[TOTAL] };
+        config = keys.iter().try_fold(config, |config, key| config.with(key, Value::Null))?;
+    }
+    if let Some(accumulation) = accumulation.filter(|&count| count > 1) {
+        config = config.with(ACCUMULATION, accumulation)?;
+    }
+    if run.stage.is_some() || !config.is_set(STAGE) {
+        config = config.with(STAGE, run.stage.unwrap_or(3))?;
+    }
+    let mut absent = Vec::new();
+    if config.settings().stage == 3 {
+        // DeepSpeed's 100,000 would leave all of a small model whole. This leaves its norms.
+        absent.push((PERSISTENCE, json!(1000)));
+    }
+    // A config with its own optimizer gets no schedule or clipping that it didn't ask for.
+    if !config.is_set("optimizer.type") {
+        let params = json!({"lr": lr, "betas": [0.9, 0.95]});
+        config = config.with("optimizer", json!({"type": "AdamW", "params": params}))?;
+        // No decay, so that a step does not depend on how many follow it.
+        let ramp = json!({"warmup_type": "linear", "warmup_min_lr": lr / 8.0, "warmup_num_steps": warmup_steps});
+        absent.extend([
+            ("scheduler", json!({"type": "WarmupLR", "params": ramp})),
+            (CLIPPING, json!(1)),
+        ]);
+    }
+    for (key, value) in absent {
+        if !config.is_set(key) {
+            config = config.with(key, value)?;
+        }
+    }
+    let autos = [
+        ("optimizer.params.lr", json!(lr)),
+        ("scheduler.params.warmup_num_steps", json!(warmup_steps.min(run.steps))),
+        ("scheduler.params.total_num_steps", json!(run.steps)),
+        (CLIPPING, json!(1)),
+    ];
+    let autos: Vec<_> = autos.into_iter().filter(|(key, _)| !config.is_set(key)).collect();
+    Ok(config.fill(&autos)?)
 }
 
 /// `--lr` beats the rate of a config's own optimizer and warm-up.
 fn with_rate(mut config: Config, lr: f64) -> Result<Config> {
-    let others =
-        ["optimizer.params.muon_lr", "optimizer.params.adam_lr", "scheduler.params.cycle_max_lr"];
-    for key in others.into_iter().chain([
+    for key in [
+        "optimizer.params.muon_lr",
+        "optimizer.params.adam_lr",
+        "scheduler.params.cycle_max_lr",
         "scheduler.params.lr_range_test_step_rate",
         "scheduler.params.lr_range_test_min_lr",
-    ]) {
+    ] {
         ensure!(!config.is_set(key), "{key} sets the rate too; remove it, or leave --lr out");
     }
     for (section, key) in [("optimizer.type", "optimizer.params.lr"), (PEAK, PEAK)] {
@@ -180,13 +166,13 @@ pub fn read(path: &Path) -> Result<String> {
     read.with_context(|| {
         format!("--config must be a JSON file, but {} can't be read", path.display())
     })?;
-    Ok(zeroshard::text::decode(&bytes))
+    Ok(zeroshard::text::decode_file(&bytes, path))
 }
 
 /// Starts an engine on a model of one number, so that its refusals come before any rank starts.
-fn rehearse(config: &Config) -> Result<()> {
+fn rehearse(config: &Config, device: &Device) -> Result<()> {
     let config = config.with(TOTAL, Value::Null)?;
-    let model = Param::from_tensor(Tensor::<1>::zeros([1], &Device::flex().autodiff()));
+    let model = Param::from_tensor(Tensor::<1>::zeros([1], &device.clone().autodiff()));
     // The ranks will give the warnings.
     let start = |world| {
         with_default(NoSubscriber::new(), || Engine::new(vec![model.clone()], &config, &world))

@@ -14,13 +14,18 @@ const TEMPERATURE: f64 = 0.7;
 
 /// The prompt and what the model adds to it, indented. Every rank must call it, since each token's
 /// forward gathers the weights.
-pub fn generate(engine: &Engine<Llama>, job: &Job, data: Data<'_>) -> Result<String> {
+pub fn generate(
+    engine: &Engine<Llama>,
+    job: &Job,
+    data: Data<'_>,
+    device: &Device,
+) -> Result<String> {
     let start = sequence(
         data.rows().map_or(&data.tokens[..PROMPT_TOKENS.min(data.tokens.len())], |_| data.row(0)),
     );
     let asked = start.iter().take_while(|(_, is_target)| !is_target).count();
     let prompt = start.iter().take(if asked > 0 { asked } else { PROMPT_TOKENS });
-    let (model, device) = (&job.model, Device::flex());
+    let model = &job.model;
     // A text needs no side file, so a damaged one must not cost its run the finished model.
     let (config, manners) = (model.config()?, model.manners().unwrap_or_default());
     let tokens = prompt.map(|(token, _)| *token).collect();
@@ -30,7 +35,7 @@ pub fn generate(engine: &Engine<Llama>, job: &Job, data: Data<'_>) -> Result<Str
     decoding.temperature = if asked > 0 { 0.0 } else { TEMPERATURE };
     for _ in 0..Defaults::of(&job.run).sample_tokens {
         let goes_on = decoding.advance(|new, cache| {
-            Ok(engine.evaluate(|model, pass| model.next_logits(Some(pass), new, cache, &device))?)
+            Ok(engine.evaluate(|model, pass| model.next_logits(Some(pass), new, cache, device))?)
         })?;
         if !goes_on {
             break;

@@ -31,7 +31,7 @@ const TRAINING_PER_SAVE: u32 = 20;
 
 /// Loads the newest checkpoint in `out`, if the job resumes or has been started again.
 pub fn resume(engine: &mut Engine<Llama>, job: &Job, out: &Path, world: &World) -> Result<()> {
-    if job.recipe.config()?.settings().rescue.is_some() && world.rank() == 0 {
+    if job.config()?.settings().rescue.is_some() && world.rank() == 0 {
         engine.carry_in_rescue(serde_json::to_value(&job.run)?, job.model.files()?);
     }
     if !job.resume && restarts_so_far() == 0 {

@@ -17,8 +17,14 @@ pub fn is_due(step: u64, steps: u64) -> bool {
 }
 
 /// The mean over all targets of `data`. Every rank must call it.
-pub fn loss(engine: &Engine<Llama>, data: Data<'_>, seq_len: usize, world: &World) -> Result<f64> {
-    let (pieces, device) = (data.pieces(seq_len), Device::flex());
+pub fn loss(
+    engine: &Engine<Llama>,
+    data: Data<'_>,
+    seq_len: usize,
+    world: &World,
+    device: &Device,
+) -> Result<f64> {
+    let pieces = data.pieces(seq_len);
     let width = (TOKENS / data.longest(seq_len)).clamp(1, pieces.len().div_ceil(world.size()));
     let mut sums = [0.0; 2];
     for round in pieces.chunks(width * world.size()) {
@@ -26,7 +32,7 @@ pub fn loss(engine: &Engine<Llama>, data: Data<'_>, seq_len: usize, world: &Worl
         let own = round.chunks(width).nth(world.rank());
         let sequences =
             Vec::from_iter(own.unwrap_or(&round[..1]).iter().map(|piece| sequence(piece)));
-        let mean = engine.evaluate(|model, pass| model.loss(pass, &sequences, &device))?;
+        let mean = engine.evaluate(|model, pass| model.loss(pass, &sequences, device))?;
         let count = own.into_iter().flatten().map(|piece| targets(piece)).sum::<usize>() as f64;
         sums = [sums[0] + count * mean.into_scalar::<f64>(), sums[1] + count];
     }

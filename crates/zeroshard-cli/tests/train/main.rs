@@ -1,6 +1,7 @@
 //! `zeroshard train`, run as a user runs it, with no network.
 
 mod bad_input;
+mod device;
 mod from_scratch;
 mod pretrained;
 mod resume;
