@@ -86,10 +86,20 @@ def test_every_config_is_read_with_no_warning(tmp_path):
         assert (result.returncode, result.stderr) == (0, b""), page
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for path in PAGES.values():
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", path.read_text()):
-            assert (path.parent / target).exists(), f"{path.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", path.read_text()):
+            page = path.parent / (target or path.name)
+            assert page.exists(), f"{path.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{path.name} links to {target}#{anchor}"
+
+
+@pytest.mark.parametrize("line", ["train docs --steps 3", "generate --help"])
+def test_the_packages_command_says_where_the_trainer_is(line):
+    result = subprocess.run([sys.executable, "-m", "zeroshard", *line.split()], capture_output=True)
+    assert result.returncode == 1 and b"cargo install" in result.stderr
 
 
 @on_ranks(1)

@@ -18,6 +18,8 @@ pub enum Kind {
     PerGroup(Range),
     /// Two numbers below 1. One that is `"auto"` reads as null.
     Betas,
+    /// Three numbers.
+    Triple,
     /// One of these lower-case words.
     Word(&'static [&'static str]),
     Text,
@@ -79,6 +81,9 @@ impl Kind {
                     |item| if is_auto(item) { Some(Value::Null) } else { number(item, BETA) };
                 items.iter().map(beta).collect()
             }
+            (Kind::Triple, Value::Array(items)) if items.len() == 3 => {
+                items.iter().map(|item| unquote(item).as_f64()).collect()
+            }
             (Kind::Word(words), Value::String(text)) => {
                 words.iter().find(|word| word.eq_ignore_ascii_case(text.trim())).map(|&w| w.into())
             }
@@ -118,6 +123,7 @@ impl Kind {
                 format!("{words}, or a list with one for each group")
             }
             Kind::Betas => "a list of two numbers from 0 to below 1".into(),
+            Kind::Triple => "a list of three numbers".into(),
             Kind::Word(words) => format!("one of {}", words.join(", ")),
             Kind::Text | Kind::Name => "text".into(),
             Kind::Section | Kind::OpenSection => "a section in braces".into(),

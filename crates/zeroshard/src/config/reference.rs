@@ -25,11 +25,12 @@ fn label(key: &Key, name: &str) -> String {
     label
 }
 
-/// The keys that have an effect and lie in one of `sections`, with `prefix` left out.
-fn used(sections: &[&str], prefix: &str) -> String {
+/// The keys with an effect that lie in the table for `prefix`. That for "" has all that no other has.
+fn used(prefix: &str) -> String {
+    let tables = ["zero_optimization.", "zeroshard.", "optimizer.", "scheduler.", ""];
     let rows = keys::all()
         .filter(|key| key.effect == Effect::Used && !is_section(key))
-        .filter(|key| sections.contains(&key.parent().split('.').next().unwrap()))
+        .filter(|key| tables.into_iter().find(|own| key.path.starts_with(own)) == Some(prefix))
         .map(|key| {
             let name = label(key, key.path.trim_start_matches(prefix));
             let stage =
@@ -77,12 +78,12 @@ fn refused() -> String {
 #[test]
 fn the_page_shows_the_table() {
     let parts = [
-        ("general", used(&["", "tensorboard", "csv_monitor", "fp16", "bf16"], "")),
-        ("zero", used(&["zero_optimization"], "zero_optimization.")),
-        ("zeroshard", used(&["zeroshard"], "zeroshard.")),
+        ("general", used("")),
+        ("zero", used("zero_optimization.")),
+        ("zeroshard", used("zeroshard.")),
         ("switches", switches()),
-        ("optimizer", used(&["optimizer"], "optimizer.")),
-        ("scheduler", used(&["scheduler"], "scheduler.")),
+        ("optimizer", used("optimizer.")),
+        ("scheduler", used("scheduler.")),
         ("ignored", ignored()),
         ("refused", refused()),
     ];
@@ -93,10 +94,6 @@ fn the_page_shows_the_table() {
         let start = wanted.find(&marker).expect(&marker) + marker.len();
         let end = start + wanted[start..].find("<!-- end -->").unwrap();
         wanted.replace_range(start..end, &format!("\n{table}\n"));
-    }
-    for key in keys::all().filter(|key| !is_section(key)) {
-        let name = key.names().next().unwrap();
-        assert!(wanted.contains(&format!("{name}`")), "no part of the page shows {}", key.path);
     }
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(PAGE, wanted).unwrap();

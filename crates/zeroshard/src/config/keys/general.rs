@@ -84,7 +84,7 @@ pub static KEYS: &[Key] = &[
         "The most elements that stay whole by that rule.")
         .old(&["model_persistence_threshold"]).needs_stage(3),
     key("zero_optimization.stage3_gather_16bit_weights_on_model_save", Flag, "false",
-        "Saving a 16-bit model gathers its weights.")
+        "Tells libraries to save the whole model. `save_16bit_model` always does.")
         .old(&["gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save",
             "gather_fp16_weights_on_model_save"]).needs_stage(3),
 

@@ -1,7 +1,7 @@
 //! The rows of the built-in optimizers' and schedules' parameters. The first row that applies wins.
 
 use super::{COUNT, Key, POSITIVE, ignored, key, refused};
-use crate::config::kind::Kind::{self, Betas, Flag, Number, PerGroup, Whole, Word};
+use crate::config::kind::Kind::{self, Betas, Flag, Number, PerGroup, Triple, Whole, Word};
 use crate::config::kind::{BETA, FRACTION, NON_NEGATIVE, Range};
 
 pub const OPTIMIZERS: &[&str] = &["Adam", "AdamW", "SGD", "Adagrad", "Lion", "Lamb", "Muon"];
@@ -65,8 +65,8 @@ pub static KEYS: &[Key] = &[
     key("optimizer.params.ns_method", Word(&["gram", "standard"]), "gram",
         "The form of the Newton-Schulz iteration. They differ in speed and rounding.").only(MUON),
     key("optimizer.params.ns_steps", Whole(0, 99), "5", "Its steps.").only(MUON),
-    key("optimizer.params.ns_coefficients", PerGroup(Range(|_| true, "a number")),
-        "[3.4445, -4.775, 2.0315]", "Its three coefficients, for all groups.").only(MUON),
+    key("optimizer.params.ns_coefficients", Triple,
+        "[3.4445, -4.775, 2.0315]", "Its coefficients.").only(MUON),
     key("optimizer.params.adjust_lr_fn", Word(&["original", "match_rms_adamw", "spectral_unclamped"]),
         "original", "How a matrix's shape scales its rate, as in PyTorch.").only(MUON),
     key("optimizer.params.betas", Betas, "[0.9, 0.95]", "Adam's.").only(MUON),
