@@ -180,6 +180,27 @@ def resume_on_one_rank(folder, run, stock):
         trainer.train(resume_from_checkpoint=str(folder / "end"))
 
 
+def test_a_deepspeed_jobs_run_resumes_with_its_schedule(stock, tmp_path):
+    save_as_deepspeed(folder=tmp_path)
+    resume_deepspeeds(folder=tmp_path, stock=stock)
+
+
+@on_ranks(2, standing_in=True)
+def save_as_deepspeed(folder):
+    from library_jobs.common import start_accelerate
+
+    start_accelerate(config := twins.config("torch", stage=2, **AUTO))
+    own = {"deepspeed": config, "accelerator_config": {"use_configured_state": True}}
+    make_trainer(folder, 2, use_cpu=False, save_strategy="steps", save_steps=4, **own).train()
+
+
+@on_ranks(1)
+def resume_deepspeeds(folder, stock):
+    trainer = make_trainer(folder / "second", 1, twins.config("auto"))
+    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-4"))
+    assert_like_stock(trainer, folder, stock / "full")
+
+
 @on_ranks(2)
 def test_callbacks_see_each_phase_and_the_best_model_is_loaded(transport):
     import transformers

@@ -6,13 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
+from .._optim.schedule import Schedule
 from .._params import state_dict as _state_dict
 from .engines import TrainerEngine, has_engine
 
 _STATE = transformers.trainer.TRAINER_STATE_NAME
+_SCHEDULER = transformers.trainer.SCHEDULER_NAME
 
 
 class Saving(transformers.Trainer):  # type: ignore[misc]
@@ -59,8 +62,18 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
         """The weights come with the rest of the state, once there is an engine."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None:
+        if checkpoint is None:
+            return
+        assert self.engine is not None
+        # In a DeepSpeed job, the Trainer saves its own scheduler beside the engine's checkpoint.
+        apart, scheduler = Path(checkpoint, _SCHEDULER), self.engine.lr_scheduler
+        if apart.exists() and not isinstance(scheduler, Schedule):
+            self.lr_scheduler.load_state_dict(torch.load(apart, weights_only=True))
+            self.engine.lr_scheduler = None
+        try:
             self._load(checkpoint, module_only=False)
+        finally:
+            self.engine.lr_scheduler = scheduler
 
     def _load_best_model(self) -> None:
         self._load(self.state.best_model_checkpoint, module_only=True)
