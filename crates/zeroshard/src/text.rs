@@ -11,17 +11,24 @@ pub fn decode(bytes: &[u8]) -> String {
     unix_lines(decoded.expect("any guess is accepted, and bad bytes are replaced").text)
 }
 
-/// [`decode`] for a file that the user wrote. A code page is only a guess, so a warning names it.
+/// [`decode`] for a file whose words matter. A warning says where that took a guess, or lost bytes.
 #[doc(hidden)]
 pub fn decode_file(bytes: &[u8], path: &Path) -> String {
-    let guess = str::from_utf8(bytes).is_err().then(|| detect_encoding(bytes).label);
-    if let Some(guess) = guess.filter(|guess| !guess.starts_with("UTF-16")) {
-        let name = path.display();
-        tracing::warn!(
-            "{name} is not valid UTF-8, so it is read as {guess}; if that is wrong, save it as UTF-8"
-        );
+    let text = decode(bytes);
+    if let Err(error) = str::from_utf8(bytes) {
+        let (guess, name) = (detect_encoding(bytes).label, path.display());
+        let is_damaged = text.contains(char::REPLACEMENT_CHARACTER);
+        if !guess.starts_with("UTF-") {
+            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+            tracing::warn!(
+                "line {line} of {name} is not UTF-8, so the whole file is read as {guess}; if that \
+                 is wrong, mend the line or save the file as UTF-8"
+            );
+        } else if is_damaged {
+            tracing::warn!("{name} has damaged {guess}, which is read as \u{fffd}; mend the file");
+        }
     }
-    decode(bytes)
+    text
 }
 
 /// Turns CRLF and CR into LF.

@@ -47,7 +47,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         bytes.len() as u64 <= MAX_BYTES,
         "{name} is over {limit} MiB; use the model's own file"
     );
-    Ok(zeroshard::text::decode(&bytes))
+    Ok(zeroshard::text::decode_file(&bytes, path))
 }
 
 /// The object in a JSON file.

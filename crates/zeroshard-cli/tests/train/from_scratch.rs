@@ -143,12 +143,19 @@ fn every_encoding_trains_as_the_clean_file() {
 }
 
 #[test]
-fn a_guessed_code_page_is_named() {
+fn an_encoding_that_is_in_doubt_is_named() {
     let sandbox = Sandbox::new();
     sandbox.write("mixed", [TEXT.as_bytes(), b"caf\xe9\n"].concat());
     let warnings = |text: &str| sandbox.train(&format!("{text} {SHORT} --ranks 1")).stderr;
-    assert!(warnings("mixed").contains("mixed is not valid UTF-8, so it is read as "));
+    assert!(
+        warnings("mixed").contains("line 5 of mixed is not UTF-8, so the whole file is read as ")
+    );
     assert!(!warnings("text.txt").contains("UTF-8"));
+    let unmarked = TEXT.repeat(50) + "\u{2500}";
+    sandbox.write("wide", Vec::from_iter(unmarked.encode_utf16().flat_map(u16::to_le_bytes)));
+    let output = sandbox.command("train wide").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("UTF-16 with no byte-order mark"));
+    assert_eq!(output.status.code(), Some(1));
 }
 
 #[test]

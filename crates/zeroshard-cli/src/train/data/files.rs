@@ -127,7 +127,7 @@ fn read_file(path: &Path, budget: &mut u64) -> Result<Option<String>> {
     let file = File::open(path).with_context(unreadable)?;
     let mut bytes = Vec::new();
     (&file).take(SNIFFED_BYTES).read_to_end(&mut bytes).with_context(unreadable)?;
-    if is_binary(&bytes) {
+    if is_binary(&decode(&bytes)) {
         return Ok(None);
     }
     file.take(*budget + 1).read_to_end(&mut bytes).with_context(unreadable)?;
@@ -138,13 +138,18 @@ fn read_file(path: &Path, budget: &mut u64) -> Result<Option<String>> {
             MAX_BYTES >> 20
         )
     })?;
-    Ok(Some(decode_file(&bytes, path)))
+    let text = decode_file(&bytes, path);
+    ensure!(
+        !is_binary(&text),
+        "{} starts as text, but is binary or UTF-16 with no byte-order mark; save it as UTF-8",
+        path.display()
+    );
+    Ok(Some(text))
 }
 
-/// Judges the decoded start, since UTF-16 is text although it is full of zero bytes. Random
+/// Judges decoded bytes, since UTF-16 is text although it is full of zero bytes. Random
 /// bytes are over a tenth control characters, and text has a stray one at most.
-fn is_binary(start: &[u8]) -> bool {
-    let text = decode(start);
+fn is_binary(text: &str) -> bool {
     let controls =
         text.bytes().filter(|byte| *byte < b' ' && !b"\t\n\x0c\x1b".contains(byte)).count();
     controls > text.len().div_ceil(50) || text.starts_with("%PDF-")
@@ -183,8 +188,8 @@ mod tests {
 
     #[test]
     fn a_stray_control_character_is_still_text() {
-        assert!(!is_binary(format!("a\0{}", "plain text ".repeat(20)).as_bytes()));
-        assert!(is_binary(&Vec::from_iter(0..=255)) && is_binary(&[0; 100]));
+        assert!(!is_binary(format!("a\0{}", "plain text ".repeat(20)).as_str()));
+        assert!(is_binary(&decode(&Vec::from_iter(0..=255))) && is_binary(&decode(&[0; 100])));
     }
 
     #[test]
