@@ -120,12 +120,9 @@ impl<'a, M: Module> Builder<'a, M> {
         }
 
         let dtype = burn_dtype(self.config.settings().precision);
-        if let Some(device) = devices.iter().find(|device| !device.supports_dtype(dtype)) {
-            return Err(Error::Config(format!(
-                "{device:?} can't compute in {dtype:?}; turn bf16 and fp16 off, or use another device"
-            )));
-        }
-
+        let unfit = devices.iter().find(|device| !device.supports_dtype(dtype)).map(|device| {
+            format!("{device:?} can't compute in {dtype:?}; turn bf16 and fp16 off, or use another device")
+        });
         let all: Vec<usize> = (0..params.len()).collect();
         let updaters = hypers.into_iter().map(Updater::Kernel).collect();
         let spec = Model { params, updaters, scheduled: true, views: false };
@@ -134,6 +131,7 @@ impl<'a, M: Module> Builder<'a, M> {
             indices,
             devices,
         );
+        lock(&shared.core).meet(CALL, unfit).block_on()?;
         let bytes = shared.layout.params.iter().map(|param| 4 * param.numel()).sum();
         let meter = Progress::default().start("sharding the model".into(), world.rank(), bytes);
         let mut adopt =

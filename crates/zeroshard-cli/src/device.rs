@@ -13,21 +13,23 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The device of this machine's `rank`.
-    pub fn open(self, rank: usize) -> Result<Device> {
+    /// This process's device.
+    pub fn open(self) -> Result<Device> {
         match self {
             Self::Cpu => Ok(Device::flex()),
-            Self::Wgpu => wgpu(rank),
+            Self::Wgpu => wgpu(),
         }
     }
 }
 
-/// Ranks take the discrete GPUs in turn. Without any, all share the best other adapter.
+/// A machine's ranks take its discrete GPUs in turn. Without any, all share the best other adapter.
 #[cfg(feature = "wgpu")]
-fn wgpu(rank: usize) -> Result<Device> {
+fn wgpu() -> Result<Device> {
     use anyhow::Context;
     use burn::tensor::{DeviceKind, DeviceType};
 
+    let names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"];
+    let rank = names.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()).unwrap_or(0);
     let all = Device::enumerate(DeviceType::Wgpu).into_vec();
     let cards = (0..all.len()).map(|nth| Device::wgpu(DeviceKind::DiscreteGpu(nth)));
     let cards = Vec::from_iter(cards.filter(|card| all.contains(card)));
@@ -37,7 +39,7 @@ fn wgpu(rank: usize) -> Result<Device> {
 }
 
 #[cfg(not(feature = "wgpu"))]
-fn wgpu(_: usize) -> Result<Device> {
+fn wgpu() -> Result<Device> {
     anyhow::bail!("this build has no wgpu; build it with `--features wgpu`, or leave --device out")
 }
 

@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     );
     ensure!(top_p > 0.0 && top_p <= 1.0, "--top-p must be above 0 and at most 1, not {top_p}");
     crate::train::show_logs();
-    let device = args.device.open(0)?;
+    let device = args.device.open()?;
     device::name(&device).inspect(|name| tracing::info!("Computing on {name}"));
     let own = find(&args.model)?;
     let (lora, base) = Lora::open(&own)?.unzip();

@@ -66,7 +66,7 @@ impl Job {
         let (out, eval) = (args.out.as_deref(), args.eval.as_deref());
         let input = data::read(&args.data, out, eval)?;
         let held_out = eval.map(|path| data::read(path, out, Some(&args.data))).transpose()?;
-        let device = args.device.open(0)?;
+        let device = args.device.open()?;
         let given = recipe::check(&run, args.config.as_deref(), ranks, &device)?;
 
         let model = Start::new(args.model.as_deref(), &mut run)?;

@@ -23,7 +23,7 @@ use crate::{device, export, say};
 pub fn train(job: &Job, words: &[u32], world: &World) -> Result<u8> {
     show_logs();
     let (leads, data) = (world.rank() == 0, job.training.find(words));
-    let device = job.device.open(world.rank())?;
+    let device = job.device.open()?;
     let mut engine =
         Engine::new(job.model.build(&device.clone().autodiff())?, &job.config()?, world)?;
     if leads {
