@@ -50,13 +50,14 @@ fn download(name: &str) -> Result<PathBuf> {
         HFClientSync::new().context("can't set up the Hugging Face client; check HF_ENDPOINT")?;
     let (owner, model) = hf_hub::split_id(name);
     let repository = client.model(owner, model);
-    let fetch = |file: &str| {
+    let look_up = |file: &str, offline: bool| {
         let bar = ProgressBar::hidden().with_message(file.to_owned());
         let request = repository.download_file().filename(file).local_files_only(offline);
         let path = request.progress(Meter(bar.clone())).send();
         bar.finish_and_clear();
         path
     };
+    let fetch = |file: &str| look_up(file, offline);
     let require = |file: &str| fetch(file).map_err(|error| explain(name, file, error));
 
     let config = require(CONFIG)?;
@@ -67,6 +68,7 @@ fn download(name: &str) -> Result<PathBuf> {
         match fetch(file) {
             // Most models lack some of these.
             Ok(_) | Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => {}
+            Err(_) if matches!(look_up(file, true), Err(HFError::EntryNotFound { .. })) => {}
             Err(error) => tracing::warn!(
                 "can't download {file} of {name} ({error}), so it goes without; check the connection"
             ),
