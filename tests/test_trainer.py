@@ -156,6 +156,8 @@ def test_the_configs_optimizer_and_schedule_take_the_arguments(stage, stock):
 
 @pytest.mark.parametrize("run", ["full", "lora"])
 def test_a_run_resumes_at_another_world_size(run, stock, tmp_path):
+    (tmp_path / "checkpoint-4").mkdir()
+    (tmp_path / "checkpoint-4/scheduler.pt").write_text("left by another run")
     save_on_two_ranks(folder=tmp_path, run=run)
     # A kill during the last save leaves its folder without the Trainer's state.
     (tmp_path / "checkpoint-6/trainer_state.json").unlink()

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
+from .._checkpoint import deepspeed_files
 from .._optim.schedule import Schedule
 from .._params import state_dict as _state_dict
 from .engines import TrainerEngine, has_engine
@@ -53,6 +53,7 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.engine is not None
         self.engine.save_checkpoint(output_dir, exclude_frozen_parameters=_is_peft(self.model))
+        Path(output_dir, _SCHEDULER).unlink(missing_ok=True)  # an earlier run's, which would win
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -67,13 +68,14 @@ class Saving(transformers.Trainer):  # type: ignore[misc]
         assert self.engine is not None
         # In a DeepSpeed job, the Trainer saves its own scheduler beside the engine's checkpoint.
         apart, scheduler = Path(checkpoint, _SCHEDULER), self.engine.lr_scheduler
-        if apart.exists() and not isinstance(scheduler, Schedule):
-            self.lr_scheduler.load_state_dict(torch.load(apart, weights_only=True))
-            self.engine.lr_scheduler = None
+        is_apart = apart.exists() and not isinstance(scheduler, Schedule)
+        self.engine.lr_scheduler = None if is_apart else scheduler
         try:
             self._load(checkpoint, module_only=False)
         finally:
             self.engine.lr_scheduler = scheduler
+        if is_apart:
+            self.lr_scheduler.load_state_dict(deepspeed_files.load(apart))
 
     def _load_best_model(self) -> None:
         self._load(self.state.best_model_checkpoint, module_only=True)
