@@ -1,6 +1,9 @@
 """Frozen parameters of any dtype are sharded, and keep their bits."""
 
 import gc
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -90,7 +93,7 @@ def test_a_tensor_subclass_is_refused_by_name():
         parameters(model)
 
 
-def qlora(folder, storage):
+def qlora(folder, storage, targets=("q_proj", "down_proj")):
     import peft
     import transformers
 
@@ -103,7 +106,7 @@ def qlora(folder, storage):
     options = {"quantization_config": four_bits, "device_map": DEVICE, "dtype": torch.float32}
     base = transformers.LlamaForCausalLM.from_pretrained(folder, **options)
     torch.manual_seed(0)
-    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    lora = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
     return peft.get_peft_model(base, lora).train()
 
 
@@ -166,3 +169,29 @@ def test_qlora_trains_as_unsharded(transport, storage, stage):
             if any(c.storage() for c in h._released) and h.name in codes and ".0." in h.name
         ]
         engine.backward(loss)
+
+
+@pytest.mark.skipif(TARGET == "simulated", reason="bitsandbytes has no kernels for it")
+@on_ranks(3)
+def test_a_rank_holds_its_share_of_a_4_bit_base_as_planned(transport):
+    import transformers
+
+    pytest.importorskip("bitsandbytes")
+    shape = transformers.LlamaConfig(
+        num_hidden_layers=2, hidden_size=256, intermediate_size=512, vocab_size=32
+    )
+    settings = config(transport, optimizer={"type": "AdamW"})
+    with shared_folder() as folder:
+        transformers.LlamaForCausalLM(shape).save_pretrained(folder)
+        (path := folder / f"{rank()}.json").write_text(json.dumps(settings))
+        torch.distributed.barrier()
+        model = qlora(folder, torch.uint8, "all-linear")
+        flags = ["--config", path, "--model", folder, "--qlora", "4", "--ranks", "3", "--json"]
+        printed = subprocess.check_output([sys.executable, "-m", "zeroshard", "plan", *flags])
+    codes = {n: p.nbytes for n, p in model.named_parameters() if hasattr(p, "quant_state")}
+    engine = zeroshard.initialize(model=model, config=settings)[0]
+    held = sum(own["weight"].numel() for n, own in engine.local_state().items() if n in codes)
+    assert held / sum(codes.values()) == pytest.approx(1 / 3, rel=0.02)
+    planned, report = json.loads(printed)["bytes_by_kind"], engine.memory_report()
+    for kind in ("weights", "gradients", "moments"):
+        assert report[kind] == pytest.approx(planned[kind], rel=0.02)

@@ -118,6 +118,26 @@ fn a_model_gives_the_same_plan_from_its_weights_and_from_its_config() {
 }
 
 #[test]
+fn adapters_train_on_a_frozen_base_that_may_be_in_4_bits() {
+    let (folder, config) = (tempfile::tempdir().unwrap(), bf16(json!({"stage": 0})));
+    let mut llama = json!({"model_type": "llama", "hidden_size": 256, "num_attention_heads": 2,
+        "intermediate_size": 256, "vocab_size": 64, "num_hidden_layers": 2});
+    fs::write(folder.path().join("config.json"), llama.to_string()).unwrap();
+    let (matrices, rest, adapters) = (14 * 256 * 256, 2 * 64 * 256 + 5 * 256, 14 * 2 * 8 * 256);
+    for (flag, base) in [("--lora", 2 * matrices), ("--qlora", matrices / 2)] {
+        let all = json_in(folder.path(), &config, &format!("--ranks 2 --model . {flag} 8"));
+        assert_eq!(all["params"], matrices + rest);
+        assert_eq!(all["device_bytes"], base + 2 * rest + 18 * adapters);
+    }
+    llama["quantization_config"] = json!({"quant_method": "bitsandbytes"});
+    fs::write(folder.path().join("config.json"), llama.to_string()).unwrap();
+    let codes = [("layers.0.q.weight", TensorView::new(Dtype::U8, vec![8, 1], &[0; 8]).unwrap())];
+    let file = safetensors::serialize(codes, None).unwrap();
+    fs::write(folder.path().join("model.safetensors"), file).unwrap();
+    assert!(plan(folder.path(), &config, "--ranks 2 --model .").unwrap_err().contains("--qlora"));
+}
+
+#[test]
 fn bad_input_is_one_line_with_a_remedy() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("cut.safetensors"), [9, 0, 0, 0, 0, 0, 0, 0, b'{']).unwrap();
@@ -126,6 +146,8 @@ fn bad_input_is_one_line_with_a_remedy() {
         ("--ranks 2 --params 1B --model .", "cannot be used with"),
         ("--ranks 0 --params 1B", "--ranks must be from 1"),
         ("--ranks 3 --params 1B", "train_batch_size 8 is not a multiple of 3 ranks"),
+        ("--ranks 2 --params 1B --lora 8", "cannot be used with"),
+        ("--ranks 2 --model . --qlora 0", "is not in 1.."),
         ("--ranks 2 --params 7,5B", "such as 7.5e9"),
         ("--ranks 2 --params 7.5", "such as 7.5e9"),
         ("--ranks 2 --params -1", "such as 7.5e9"),

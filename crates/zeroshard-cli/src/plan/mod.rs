@@ -1,5 +1,6 @@
 //! `zeroshard plan`: what a job needs on each rank, at every stage, before it starts.
 
+mod adapters;
 mod cluster;
 mod shapes;
 
@@ -37,6 +38,8 @@ pub struct Args {
     /// What runs the model [default: by zeroshard.transport, and cpu for "auto"]
     #[arg(long, value_name = "WHAT")]
     on: Option<Target>,
+    #[command(flatten)]
+    adapters: adapters::Adapters,
     #[command(flatten)]
     links: cluster::Links,
     /// Print JSON, with sizes in bytes
@@ -88,6 +91,8 @@ pub fn run(args: &Args) -> Result<()> {
         ..Param::default()
     };
     let params: Vec<Param> = shapes.into_iter().map(param).collect();
+    let count: usize = params.iter().map(Param::numel).sum();
+    let params = args.adapters.apply(params, &mut notes)?;
     let hyper = match &given.optimizer {
         Some(Choice::BuiltIn(hyper)) => *hyper,
         _ => {
@@ -123,7 +128,7 @@ pub fn run(args: &Args) -> Result<()> {
     let is_aside =
         |param: &Param| args.model.is_some() && !muon::is_for_muon(&param.name, param.shape.len());
     let of = |param| side.as_ref().filter(|_| is_aside(param)).or(Some(&updater));
-    let updaters = Vec::from_iter(params.iter().map(of));
+    let updaters = Vec::from_iter(params.iter().map(|param| of(param).filter(|_| !param.frozen)));
     if side.is_some() && args.model.is_none() {
         notes.push(
             "--params counts each unit as one matrix of Muon's, and nothing for Adam.".into(),
@@ -140,7 +145,6 @@ pub fn run(args: &Args) -> Result<()> {
     let estimates = args.links.estimate(&config, ranks, plan_of)?;
     // An offload section that the config's own stage ignores may be incomplete.
     let plans = (0..=3).filter_map(|stage| Some((stage, plan_at(stage).ok()?))).collect::<Vec<_>>();
-    let count: usize = params.iter().map(Param::numel).sum();
     let on = match runner {
         Runner::Views => "PyTorch on one machine's CPUs",
         Runner::Copies => "Burn on one machine",

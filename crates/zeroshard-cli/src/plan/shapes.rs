@@ -55,7 +55,7 @@ pub fn of_model(model: &Path) -> Result<Shapes> {
     let shapes = if !has_weights && config["model_type"] == "llama" {
         of_llama(&config).with_context(|| path.display().to_string())?
     } else {
-        stored(&folder, config["tie_word_embeddings"] == true)?
+        stored(&folder, &config)?
     };
     let sizes = shapes.iter().map(|(_, shape)| shape.iter().map(|&n| n as f64).product::<f64>());
     ensure!(
@@ -66,10 +66,17 @@ pub fn of_model(model: &Path) -> Result<Shapes> {
     Ok(shapes)
 }
 
-fn stored(folder: &Path, tied: bool) -> Result<Shapes> {
+fn stored(folder: &Path, config: &Value) -> Result<Shapes> {
     let mut tensors = pretrained::tensors(folder)?;
+    let (count, tied) = (tensors.len(), config["tie_word_embeddings"] == true);
     // The names of all float formats, and of no others, have this letter.
     tensors.retain(|_, tensor| tensor.dtype.to_string().contains('F'));
+    ensure!(
+        tensors.len() == count || config["quantization_config"].is_null(),
+        "{} is quantized, which hides its shapes; give the unquantized model, with --qlora RANK \
+         for a 4-bit base",
+        folder.display()
+    );
     // A tied weight may be stored under both of its names.
     if let Some(head) = tensors.remove(HEAD)
         && !(tied && tensors.values().any(|tensor| tensor.shape == head.shape))
