@@ -114,6 +114,7 @@ def serve(address):
         import simulated_gpu
 
         simulated_gpu.install()
+        importlib.import_module("zeroshard._executors.fusion").COMPILED_ON.clear()  # no Triton here
     share_gpus(torch.cuda.device_count())
     zeroshard.init_distributed()
     torch.backends.cudnn.allow_tf32 = False

@@ -1,10 +1,11 @@
 """``optimizer_state``: moments in bf16 and in 8 bits."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import TARGET, on_ranks
 from torch import nn
 from twins import (
     ADAMW,
@@ -22,7 +23,7 @@ from twins import (
 )
 
 import zeroshard
-from zeroshard._executors import codes
+from zeroshard._executors import codes, fusion
 
 pytestmark = pytest.mark.parametrize("state", ["bf16", "8bit"])
 
@@ -101,6 +102,22 @@ def test_a_checkpoint_is_smaller_and_resumes_to_the_same_bits(transport, state):
 
 
 @on_ranks(2)
+def test_each_of_several_optimizers_keeps_small_moments(transport, state):
+    def run(own):
+        first, *rest = (model := build(lambda: mlp(7, 953, 5))).parameters()
+        optimizers = [torch.optim.SGD([first], lr=0.1, momentum=0.9), torch.optim.AdamW(rest)]
+        settings = config(transport, own={"optimizer_state": own})
+        engine = zeroshard.initialize(model=model, optimizer=optimizers, config=settings)[0]
+        start = engine.state_dict()
+        step(engine, mlp_loss, range(8))
+        return engine.state_dict(), start, engine.memory_report()["moments"]
+
+    (got, first, small), (want, _, full) = run(state), run("fp32")
+    assert_follows(got, want, first, 0.06 if state == "8bit" else 0.01)
+    assert small / full == pytest.approx({"bf16": 0.5, "8bit": 0.27}[state], abs=0.02)
+
+
+@on_ranks(2)
 def test_bytes_a_parameter(transport, state):
     engine = start(transport, state, lambda: mlp(256, 256, 256), bf16=BF16, stage=0)
     report, count = engine.memory_report(), sum(p.numel() for p in engine.parameters())
@@ -115,9 +132,33 @@ def test_what_was_decoded_encodes_without_loss(state, signed):
     values = noise(64, 64, seed=0) * noise(64, 64, seed=1).mul(noise(64, 1, seed=2) * 6).exp()
     values = (values if signed else values.abs()).flatten()
     values[::7], values[:64] = 0, 0
-    stored, again = (codes.zeros(state, len(values), values.device) for _ in "ab")
-    codes.encode(values, signed, stored, codes.noise(len(values), 1, values.device) & 0xFFFF)
-    codes.encode(decoded := codes.decode(stored, signed), signed, again)
+    stored = codes.encode(values, signed, state, codes.noise(values, 1))
+    again = codes.encode(decoded := codes.decode(stored, signed), signed, state)
     assert torch.equal(codes.decode(again, signed), decoded)
     is_near = values.abs() > 1e-9 * values.view(-1, 64).abs().amax(1).repeat_interleave(64)
     assert ((decoded / values)[is_near] - 1).abs().max() <= 0.25
+
+
+@pytest.mark.skipif(TARGET == "simulated", reason="Inductor has no kernels for it")
+@on_ranks(1)
+def test_a_gpus_compiled_passes_give_the_same_bits(state):
+    def run(compiled_on):
+        fusion._compiled.cache_clear()
+        torch.compiler.reset()
+        with mock.patch.object(fusion, "COMPILED_ON", compiled_on):
+            engine = start("torch", state)
+            step(engine, mlp_loss, range(3))
+        return engine.state_dict() | moments(engine)
+
+    want = run(set())
+    # Trying out vector instructions and precompiling headers would take most of the time.
+    quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    with mock.patch.object(fusion, "logger") as logger, torch._inductor.config.patch(quick):
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        assert_same_bits(run({DEVICE}), want)
+        # One for the noise, and two for each moment, whatever the bucket and the step.
+        assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs <= 5
+        assert not logger.warning.called
+        with mock.patch.object(torch, "compile", side_effect=RuntimeError("no compiler")):
+            assert_same_bits(run({DEVICE}), want)
+        assert logger.warning.call_count == 3

@@ -17,9 +17,9 @@ def zeros(precision: str, length: int, device: torch.device) -> Tensor:
     return torch.zeros((length // CODE_BLOCK, CODE_BLOCK + 4), dtype=torch.uint8, device=device)
 
 
-def noise(length: int, seed: int, device: torch.device) -> Tensor:
-    """32 random bits for each element. A generator's state would have to be saved."""
-    x = torch.arange(length, dtype=torch.int32, device=device).add_(seed % 2**30)
+def noise(like: Tensor, seed: int) -> Tensor:
+    """32 random bits for each element, by a seed below 2^30. A generator would have to be saved."""
+    x = torch.arange(len(like), dtype=torch.int32, device=like.device).add_(seed)
     for factor in (0x7FEB352D, 0x846CA68B - 2**32):
         x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(factor)
     return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
@@ -37,13 +37,12 @@ def decode(stored: Tensor, signed: bool) -> Tensor:
     return bits.view(torch.float32).view(-1)
 
 
-def encode(values: Tensor, signed: bool, stored: Tensor, chance: Tensor | None = None) -> None:
-    """Each value rounds up as its 16 bits of ``chance`` decide, or else to nearest."""
-    bits = values.view(torch.int32)
-    if stored.dtype == torch.bfloat16:
+def encode(values: Tensor, signed: bool, precision: str, chance: Tensor | None = None) -> Tensor:
+    """Each value rounds up as its low 16 bits of ``chance`` decide, or else to nearest."""
+    bits, chance = values.view(torch.int32), None if chance is None else chance & 0xFFFF
+    if precision == "bf16":
         rounded = (bits + (_HALF if chance is None else chance)).bitwise_right_shift_(16)
-        stored.view(torch.int16).copy_(rounded)
-        return
+        return rounded.to(torch.int16).view(torch.bfloat16)
     bits, steps = bits.view(-1, CODE_BLOCK), 126 if signed else 254
     magnitudes = bits & _MAGNITUDE
     most = magnitudes.amax(1, keepdim=True)
@@ -58,5 +57,6 @@ def encode(values: Tensor, signed: bool, stored: Tensor, chance: Tensor | None =
     codes.sub_(base - 1).clamp_(min=0 if signed else 1).mul_(magnitudes != 0)
     if signed:
         codes.bitwise_or_((bits >> 24).bitwise_and_(0x80))
-    stored[:, :CODE_BLOCK].copy_(codes)
-    stored.view(torch.int32)[:, -1:].copy_(base << 8 | shift)
+    word = base << 8 | shift
+    block = torch.cat([codes, word, word >> 8, word >> 16, word >> 24], 1)
+    return block.bitwise_and_(0xFF).to(torch.uint8)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._bridge.layout import Bucket, Layout
 from .._bridge.tensors import FINGERPRINT_ROW
 from . import codes
+from .fusion import fused
 from .wire import Wire
 
 _BUCKET_ALIGN = 256  # elements
@@ -136,7 +137,7 @@ class DeviceState:
                 len(stored) * self._grain(), dtype=torch.float32, device=self.device
             )
             padded[: len(values)] = values
-            codes.encode(padded, codes.is_signed(name), stored)
+            stored.copy_(codes.encode(padded, codes.is_signed(name), self._precision))
             return
         self.piece(param, name).copy_(values)
         if name == "master":
@@ -182,13 +183,14 @@ class DeviceState:
             yield [self.pieces(params, name) for name in moments]
             return
         stored = [self._narrow(self._bucket_of(params[0]), name) for name in moments]
-        wide = list(map(codes.decode, stored, map(codes.is_signed, moments)))
+        decode, encode = fused(codes.decode, self.device), fused(codes.encode, self.device)
+        wide = list(map(decode, stored, map(codes.is_signed, moments)))
         places = [(self._first_row(p) * self._grain(), self._layout.params[p]) for p in params]
         yield [[values[at : at + p.stop - p.start] for at, p in places] for values in wide]
-        noise = codes.noise(len(wide[0]), hash((params[0], count)), self.device)
+        noise = fused(codes.noise, self.device)(wide[0], hash((params[0], count)) % 2**30)
         for nth, name in enumerate(moments):
-            chance = (noise >> 16 * nth).bitwise_and_(0xFFFF)
-            codes.encode(wide[nth], codes.is_signed(name), stored[nth], chance)
+            chance = noise >> 16 if nth else noise
+            stored[nth].copy_(encode(wide[nth], codes.is_signed(name), self._precision, chance))
 
     def follow_masters(self, params: list[int]) -> None:
         """After an update, by which the masters have taken over every write."""
