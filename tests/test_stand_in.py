@@ -121,6 +121,10 @@ def test_the_launcher_passes_what_deepspeeds_does(tmp_path):
     ]
     flags = ["--num_gpus", 1, "--num_nodes", 1, "--hostfile", "", "--no_local_rank", "--module"]
     assert shown(*flags, "show", "a") == ["0 1 1  7 a"]
+    # The launcher asks PyTorch how many GPUs there are.
+    (tmp_path / "torch.py").write_text("class cuda:\n    device_count = lambda: 3\n")
+    flags = ["--exclude", "localhost:1", "--no_python", "--no_local_rank"]
+    assert shown(*flags, "printenv", "CUDA_VISIBLE_DEVICES") == ["0,2", "0,2"]
 
 
 def test_bad_commands_are_refused_with_a_remedy(tmp_path):
