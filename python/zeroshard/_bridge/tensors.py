@@ -1,10 +1,13 @@
 """Tensors as views of Rust's memory, and as capsules for Rust."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _core
 
@@ -142,3 +145,15 @@ class PlainTensors:
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
+
+
+@contextmanager
+def traceable() -> Iterator[None]:
+    """Lets the compiler use fake tensors inside ``PlainTensors``. The caller's modes stay out."""
+    c, keys = torch._C, torch._C.DispatchKey
+    with (
+        _disable_current_modes(),
+        c._SetExcludeDispatchKeyGuard(keys.Python, False),
+        c._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
+    ):
+        yield

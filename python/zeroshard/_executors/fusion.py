@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._bridge.log import logger
+from .._bridge.tensors import traceable
 
 # A CPU has the kernels in Rust, and should need no compiler.
 COMPILED_ON = {"cuda"}
@@ -28,10 +29,11 @@ def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return function(*arguments)
         try:
             chosen = chosen or torch.compile(function, dynamic=True)
-            return chosen(*arguments)
+            with traceable():
+                return chosen(*arguments)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             logger.warning(
                 "optimizer_state: can't compile %s (%s), so the update is slower, with the same "
                 "result; install Triton and a C compiler",
