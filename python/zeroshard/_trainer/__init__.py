@@ -1,6 +1,6 @@
 """The parts of ``zeroshard.transformers``.
 
-May import: ``_bridge``, ``_engine``, ``_optim``, ``_params``, ``_ranks``.
+May import: ``_bridge``, ``_checkpoint``, ``_engine``, ``_optim``, ``_params``, ``_ranks``.
 """
 
 import accelerate  # noqa: F401  (transformers would miss it only later, with advice of its own)
