@@ -290,7 +290,9 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
             finished, latest = max(finished, *done), Path(folder, "latest")
             if (int(latest.read_text()[11:]) if latest.exists() else 0) < max(done):
                 lost += 1
-                assert "half applied" in "".join(said), (fault, said)
+                # The last round of a step may end on one rank, and fail on the other.
+                is_split = done.count(max(done)) == 1 and f"{fault[1]} was in step" in "".join(said)
+                assert is_split or "half applied" in "".join(said), (fault, said)
         for place in (folder, calm := tmp_path / "calm"):
             codes, said = forks.run(
                 2, is_struck_at_random, transport, place, finished + 2, None, 0, 0
