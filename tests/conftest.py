@@ -1,5 +1,6 @@
 import os
 
+import covering
 import pytest
 import ranks
 from forks import Forks
@@ -8,6 +9,16 @@ ON_GPU = ranks.TARGET != "cpu"
 if ranks.TARGET != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--covering", action="store_true", help=covering.__doc__)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--covering"):
+        items[:], rest = covering.split(items)
+        config.hook.pytest_deselected(items=rest)
 
 
 def pytest_sessionstart():
