@@ -26,6 +26,7 @@ def cover(cases):
 def split(items):
     """The items to run, and the rest."""
     kept = set()
-    for (module, _), cases in groupby(items, lambda i: (i.module.__name__, i.originalname)):
-        kept.update(cases if module in ALWAYS_WHOLE else cover(list(cases)))
+    for (module, _), group in groupby(items, lambda i: (i.module.__name__, i.originalname)):
+        cases = list(group)
+        kept.update(cases if module in ALWAYS_WHOLE else cover(cases))
     return [item for item in items if item in kept], [item for item in items if item not in kept]
