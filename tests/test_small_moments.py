@@ -11,6 +11,7 @@ from twins import (
     ADAMW,
     BF16,
     DEVICE,
+    QUICK_INDUCTOR,
     assert_follows,
     assert_same_bits,
     build,
@@ -151,9 +152,10 @@ def test_a_gpus_compiled_passes_give_the_same_bits(state):
         return engine.state_dict() | moments(engine)
 
     want = run(set())
-    # Trying out vector instructions and precompiling headers would take most of the time.
-    quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    with mock.patch.object(fusion, "logger") as logger, torch._inductor.config.patch(quick):
+    with (
+        mock.patch.object(fusion, "logger") as logger,
+        torch._inductor.config.patch(QUICK_INDUCTOR),
+    ):
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         assert_same_bits(run({DEVICE}), want)
         # One for the noise, and two for each moment, whatever the bucket and the step.

@@ -16,6 +16,8 @@ import zeroshard
 DEVICE = os.environ.get("ZEROSHARD_TEST_DEVICE", "cpu").replace("simulated", "cuda")
 FP16 = {"enabled": True, "initial_scale_power": 5}
 BF16 = {"enabled": True}
+# Trying out vector instructions and precompiling headers would take most of the time.
+QUICK_INDUCTOR = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
 SGD = {"type": "SGD", "params": {"lr": 0.1}}
 ADAMW = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}}
 
