@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -266,9 +267,14 @@ def is_struck_at_random(transport, folder, steps, fault, victim, seconds):
         # A signal's handler can raise between any two lines of Python.
         signal.signal(signal.SIGUSR1, lambda *_: strike("raise"))
         number = {"raise": signal.SIGUSR1, "kill": signal.SIGKILL, "term": signal.SIGTERM}[fault]
-        timer = threading.Timer(seconds, os.kill, (os.getpid(), number))
-        timer.daemon = True
-        timer.start()
+
+        def arm(*_):
+            timer = threading.Timer(seconds, os.kill, (os.getpid(), number))
+            timer.daemon = True
+            timer.start()
+
+        sys.unraisablehook = arm  # Python drops what is raised in a finalizer
+        arm()
     train(engine, loader, 10**6 if fault else steps, after=after)
     engine.save_checkpoint(folder, "end", keep=1)
 
@@ -276,7 +282,7 @@ def is_struck_at_random(transport, folder, steps, fault, victim, seconds):
 def test_random_faults_change_no_bit(forks, transport, tmp_path):
     """``ZEROSHARD_TEST_FAULTS`` sets how many."""
     count, dice = int(os.environ.get("ZEROSHARD_TEST_FAULTS", 4)), random.Random(transport)
-    kinds, lost = ["raise", "term", "kill"][: 3 if transport == "shm" else 2], 0
+    kinds, faults, lost = ["raise", "term", "kill"], Counter(), Counter()
     for number in range(0, count, 20):
         folder, finished = tmp_path / str(number), 0
         for _ in range(min(20, count - number)):
@@ -288,11 +294,11 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
                 if " step " in line and line[0] == "f"
             ]
             finished, latest = max(finished, *done), Path(folder, "latest")
+            faults[fault[0]] += 1
             if (int(latest.read_text()[11:]) if latest.exists() else 0) < max(done):
-                lost += 1
-                # The last round of a step may end on one rank, and fail on the other.
-                is_split = done.count(max(done)) == 1 and f"{fault[1]} was in step" in "".join(said)
-                assert is_split or "half applied" in "".join(said), (fault, said)
+                lost[fault[0]] += 1
+                is_beyond_rescue = (transport, fault[0]) == ("torch", "kill")
+                assert is_beyond_rescue or "half applied" in "".join(said), (fault, said)
         for place in (folder, calm := tmp_path / "calm"):
             codes, said = forks.run(
                 2, is_struck_at_random, transport, place, finished + 2, None, 0, 0
@@ -300,4 +306,4 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
             assert codes == [0, 0] and names(place) == ["end", "latest"], said
         twins.assert_same_bits(read(folder), read(calm))
         calm.rename(tmp_path / f"calm{number}")
-    print(f"{transport}: {lost} of {count} faults fell inside the update")
+    print(f"{transport}: of {dict(faults)}, these lost finished steps: {dict(lost)}")

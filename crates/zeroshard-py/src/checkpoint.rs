@@ -13,7 +13,7 @@ use zeroshard::frontend::Dtype;
 use crate::Plain;
 use crate::engine::Engine;
 use crate::memory::{Bytes, HostTensor};
-use crate::task::Reply;
+use crate::task::Task;
 
 /// A dtype by its name in safetensors, a shape, and the bytes.
 #[derive(FromPyObject, IntoPyObject)]
@@ -149,20 +149,14 @@ impl Checkpoints {
         Self(engine)
     }
 
-    fn save(
-        &self,
-        py: Python<'_>,
-        folder: PathBuf,
-        save: Save,
-        contents: Contents,
-    ) -> PyResult<Reply> {
+    fn save(&self, folder: PathBuf, save: Save, contents: Contents) -> Task {
         let options =
             SaveOptions::new().save_latest(save.save_latest).exclude_frozen(save.exclude_frozen);
         let options =
             save.tag.into_iter().fold(options.async_save(save.async_save), SaveOptions::tag);
         let (options, mut extras) =
             (save.keep.into_iter().fold(options, SaveOptions::keep), contents.into_extras());
-        self.0.get().call(py, async move |mut state| {
+        self.0.get().call(async move |mut state| {
             extras.shared.extend(state.engine.fp8_tensors());
             state.engine.save_checkpoint(&folder, &options, &extras).await
         })
@@ -171,12 +165,11 @@ impl Checkpoints {
     /// Gives the path, the contents and the schedule's position, or `None`. `buffers` have no bytes.
     fn load(
         &self,
-        py: Python<'_>,
         folder: PathBuf,
         load: Load,
         buffers: Tensors,
         optimizer: Option<String>,
-    ) -> PyResult<Reply> {
+    ) -> Task {
         let options = LoadOptions::new()
             .strict(load.strict)
             .optimizer(load.optimizer)
@@ -186,7 +179,7 @@ impl Checkpoints {
         let buffers =
             tensors_in(buffers).into_iter().map(|(name, like)| (name, (like.dtype, like.shape)));
         let expected = Expected { buffers: buffers.collect(), optimizer };
-        self.0.get().call(py, async move |mut state| {
+        self.0.get().call(async move |mut state| {
             let engine = &mut state.engine;
             let loaded = match load.imported {
                 Some(other) => {
@@ -200,33 +193,27 @@ impl Checkpoints {
         })
     }
 
-    fn save_model(
-        &self,
-        py: Python<'_>,
-        folder: PathBuf,
-        dtype: Plain<Dtype>,
-        contents: Contents,
-    ) -> PyResult<Reply> {
+    fn save_model(&self, folder: PathBuf, dtype: Plain<Dtype>, contents: Contents) -> Task {
         let extras = contents.into_extras();
-        self.0.get().call(py, async move |state| {
+        self.0.get().call(async move |state| {
             state.engine.save_model(&folder, dtype.0, &extras).await.map(drop)
         })
     }
 
-    fn begin_mark(&self, py: Python<'_>, contents: Contents) -> PyResult<Reply> {
+    fn begin_mark(&self, contents: Contents) -> Task {
         let extras = contents.into_extras();
-        self.0.get().call(py, async move |state| state.engine.begin_mark(extras))
+        self.0.get().call(async move |state| state.engine.begin_mark(extras))
     }
 
-    fn mark(&self, py: Python<'_>, contents: Contents) -> PyResult<Reply> {
+    fn mark(&self, contents: Contents) -> Task {
         let extras = contents.into_extras();
-        self.0.get().call(py, async move |state| state.engine.mark(extras))
+        self.0.get().call(async move |state| state.engine.mark(extras))
     }
 
     /// Gives what came of it. The script `has_written` to weights that the engine can't watch.
-    fn rescue(&self, py: Python<'_>, late: Contents, has_written: bool) -> PyResult<Reply> {
+    fn rescue(&self, late: Contents, has_written: bool) -> Task {
         let late = late.into_extras();
-        self.0.get().call(py, async move |mut state| {
+        self.0.get().call(async move |mut state| {
             if has_written {
                 state.engine.note_write();
             }
@@ -235,8 +222,8 @@ impl Checkpoints {
     }
 
     /// Waits for a save in the background: with the other ranks, or at exit `alone`.
-    fn wait(&self, py: Python<'_>, alone: bool) -> PyResult<Reply> {
-        self.0.get().call(py, async move |mut state| {
+    fn wait(&self, alone: bool) -> Task {
+        self.0.get().call(async move |mut state| {
             if alone {
                 state.engine.finish_saving().await
             } else {

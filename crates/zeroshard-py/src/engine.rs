@@ -1,4 +1,4 @@
-//! One engine's calls. Those that may need Python's help return a reply.
+//! One engine's calls. Those that may need Python's help return a task.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use zeroshard::frontend::{
 use zeroshard::{Error, MemoryReport, Result};
 
 use crate::memory::{Buffer, HostTensor, Stored};
-use crate::task::{Gate, Reply};
+use crate::task::{Gate, Task};
 use crate::{Plain, layout, raise};
 
 /// One sharded model on one rank.
@@ -61,17 +61,13 @@ impl Engine {
         Self { state: Arc::new(State { engine, gradients: Vec::new(), update: None }.into()), gate }
     }
 
-    pub fn call<T, F>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(MutexGuardArc<State>) -> F + Send + 'static,
-    ) -> PyResult<Reply>
+    pub fn call<T, F>(&self, work: impl FnOnce(MutexGuardArc<State>) -> F + Send + 'static) -> Task
     where
         F: Future<Output = Result<T>> + Send,
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
         let state = Arc::clone(&self.state);
-        self.gate.start(py, async move { work(state.lock_arc().await).await })
+        self.gate.task(async move { work(state.lock_arc().await).await })
     }
 
     /// Runs something that needs neither other ranks nor Python.
@@ -83,8 +79,8 @@ impl Engine {
         py.detach(|| self.gate.enter().map(|_permit| work(&mut self.state.lock_blocking().engine)))
     }
 
-    fn event(&self, py: Python<'_>, event: Event) -> PyResult<Reply> {
-        self.call(py, async |mut state| state.handle(event).await)
+    fn event(&self, event: Event) -> Task {
+        self.call(async |mut state| state.handle(event).await)
     }
 }
 
@@ -140,32 +136,31 @@ impl Engine {
         self.local(py, |engine| engine.set_fingerprints(checksums))
     }
 
-    fn check_replicas(&self, py: Python<'_>, call: String) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.check_replicas(&call).await)
+    fn check_replicas(&self, call: String) -> Task {
+        self.call(async move |state| state.engine.check_replicas(&call).await)
     }
 
     fn set_boundary(&self, py: Python<'_>, is_boundary: bool) -> PyResult<()> {
         self.local(py, |engine| engine.set_boundary(is_boundary))
     }
 
-    fn begin_forward(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.event(py, Event::BeginForward)
+    fn begin_forward(&self) -> Task {
+        self.event(Event::BeginForward)
     }
 
-    fn end_forward(&self, py: Python<'_>, keep: bool) -> PyResult<Reply> {
-        self.event(py, Event::EndForward { keep })
+    fn end_forward(&self, keep: bool) -> Task {
+        self.event(Event::EndForward { keep })
     }
 
     fn begin_backward(
         &self,
-        py: Python<'_>,
         weight: Option<f64>,
         divided: bool,
         scale: f64,
         noticed: bool,
-    ) -> PyResult<Reply> {
+    ) -> Task {
         let weight = weight_of(weight, divided);
-        self.call(py, async move |mut state| {
+        self.call(async move |mut state| {
             let rescale = state.engine.rescale(scale);
             state.handle(Event::BeginBackward { weight, rescale, noticed }).await
         })
@@ -175,34 +170,33 @@ impl Engine {
         self.local(py, |engine| engine.is_in_backward())
     }
 
-    fn end_backward(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.event(py, Event::EndBackward)
+    fn note_failed_backward(&self, py: Python<'_>) -> PyResult<()> {
+        self.local(py, |engine| engine.note_failed_backward())
     }
 
-    fn abandon(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.event(py, Event::Abandon)
+    fn end_backward(&self) -> Task {
+        self.event(Event::EndBackward)
     }
 
-    fn r#use(&self, py: Python<'_>, gathers: Vec<usize>) -> PyResult<Reply> {
-        self.event(py, Event::Use(gathers))
+    fn abandon(&self) -> Task {
+        self.event(Event::Abandon)
     }
 
-    fn pin(&self, py: Python<'_>, gathers: Vec<usize>, pinned: bool) -> PyResult<Reply> {
-        self.event(py, if pinned { Event::Pin(gathers) } else { Event::Unpin(gathers) })
+    fn r#use(&self, gathers: Vec<usize>) -> Task {
+        self.event(Event::Use(gathers))
     }
 
-    fn release_all(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.event(py, Event::ReleaseAll)
+    fn pin(&self, gathers: Vec<usize>, pinned: bool) -> Task {
+        self.event(if pinned { Event::Pin(gathers) } else { Event::Unpin(gathers) })
+    }
+
+    fn release_all(&self) -> Task {
+        self.event(Event::ReleaseAll)
     }
 
     /// It has `values` unless Python's executor keeps them.
-    fn gradient(
-        &self,
-        py: Python<'_>,
-        param: usize,
-        values: Option<HostTensor>,
-    ) -> PyResult<Reply> {
-        self.call(py, async move |mut state| {
+    fn gradient(&self, param: usize, values: Option<HostTensor>) -> Task {
+        self.call(async move |mut state| {
             state.gradients.extend(values.map(|values| (param, values)));
             state.handle(Event::Gradient(param)).await
         })
@@ -216,62 +210,52 @@ impl Engine {
         self.local(py, |engine| engine.with_gradients())
     }
 
-    fn grad_norms(&self, py: Python<'_>, order: f32) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.grad_norms(order).await)
+    fn grad_norms(&self, order: f32) -> Task {
+        self.call(async move |state| state.engine.grad_norms(order).await)
     }
 
-    fn read_grad(&self, py: Python<'_>, param: usize) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.read_grad(param).await.map(Buffer::from))
+    fn read_grad(&self, param: usize) -> Task {
+        self.call(async move |state| state.engine.read_grad(param).await.map(Buffer::from))
     }
 
     fn edit_grads(&self, py: Python<'_>, params: Vec<usize>, edit: Plain<Edit>) -> PyResult<()> {
         self.local(py, |engine| engine.edit_grads(&params, edit.0))
     }
 
-    fn write_grad(&self, py: Python<'_>, param: usize, whole: HostTensor) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.write_grad(param, whole.floats()?).await)
+    fn write_grad(&self, param: usize, whole: HostTensor) -> Task {
+        self.call(async move |state| state.engine.write_grad(param, whole.floats()?).await)
     }
 
     fn moments(&self, py: Python<'_>) -> PyResult<Vec<(u64, &'static [&'static str])>> {
         self.local(py, |engine| engine.moments())
     }
 
-    fn read_moment(&self, py: Python<'_>, param: usize, name: String) -> PyResult<Reply> {
-        self.call(py, async move |state| {
-            state.engine.read_moment(param, &name).await.map(Buffer::from)
-        })
+    fn read_moment(&self, param: usize, name: String) -> Task {
+        self.call(async move |state| state.engine.read_moment(param, &name).await.map(Buffer::from))
     }
 
-    fn write_moment(
-        &self,
-        py: Python<'_>,
-        param: usize,
-        name: String,
-        whole: HostTensor,
-    ) -> PyResult<Reply> {
-        self.call(py, async move |state| {
-            state.engine.write_moment(param, &name, whole.floats()?).await
-        })
+    fn write_moment(&self, param: usize, name: String, whole: HostTensor) -> Task {
+        self.call(async move |state| state.engine.write_moment(param, &name, whole.floats()?).await)
     }
 
-    fn read_foreign(&self, py: Python<'_>, param: usize, name: Option<String>) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.read_foreign(param, name).await)
+    fn read_foreign(&self, param: usize, name: Option<String>) -> Task {
+        self.call(async move |state| state.engine.read_foreign(param, name).await)
     }
 
-    fn check_foreign_write(&self, py: Python<'_>, param: usize, hash: i64) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.check_foreign_write(param, hash).await)
+    fn check_foreign_write(&self, param: usize, hash: i64) -> Task {
+        self.call(async move |state| state.engine.check_foreign_write(param, hash).await)
     }
 
-    fn set_counts(&self, py: Python<'_>, counts: Vec<(usize, Option<u64>)>) -> PyResult<Reply> {
-        self.call(py, async move |mut state| state.engine.set_counts(&counts).await)
+    fn set_counts(&self, counts: Vec<(usize, Option<u64>)>) -> Task {
+        self.call(async move |mut state| state.engine.set_counts(&counts).await)
     }
 
-    fn zero_grad(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.call(py, async |state| state.engine.zero_grad().await)
+    fn zero_grad(&self) -> Task {
+        self.call(async |state| state.engine.zero_grad().await)
     }
 
-    fn note_losses(&self, py: Python<'_>, losses: Losses) -> PyResult<Reply> {
-        self.call(py, async move |state| {
+    fn note_losses(&self, losses: Losses) -> Task {
+        self.call(async move |state| {
             state.note_losses(losses);
             Ok(())
         })
@@ -279,14 +263,8 @@ impl Engine {
 
     /// Gives the parameters to update, the factor of their gradients and each group's updater, or `None`
     /// if no step is due.
-    fn begin_step(
-        &self,
-        py: Python<'_>,
-        joined: bool,
-        losses: Losses,
-        only: Option<(usize, usize)>,
-    ) -> PyResult<Reply> {
-        self.call(py, async move |mut state| {
+    fn begin_step(&self, joined: bool, losses: Losses, only: Option<(usize, usize)>) -> Task {
+        self.call(async move |mut state| {
             state.note_losses(losses);
             state.update =
                 state.engine.begin_step(joined, only.map(|(start, end)| start..end)).await?;
@@ -300,51 +278,54 @@ impl Engine {
         self.local(py, |engine| engine.coming_step(only.map(|(start, end)| start..end).as_ref()))
     }
 
-    fn update(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.call(py, async |state| state.engine.update(state.update()?).await)
+    /// Whether a step has been agreed on, and not finished.
+    fn is_updating(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.state.try_lock().is_some_and(|state| state.update.is_some()))
+    }
+
+    fn update(&self) -> Task {
+        self.call(async |state| state.engine.update(state.update()?).await)
     }
 
     /// Gives the gradient's norm, and why the step was skipped if it was.
-    fn finish_step(&self, py: Python<'_>) -> PyResult<Reply> {
-        self.call(py, async |mut state| {
+    fn finish_step(&self) -> Task {
+        self.call(async |mut state| {
             let update = state.update()?.clone();
             state.update = None;
             state.engine.finish_step(update).await.map(|report| (report.grad_norm, report.skipped))
         })
     }
 
-    fn meet(&self, py: Python<'_>, call: String, problem: Option<String>) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.meet(&call, problem).await)
+    fn meet(&self, call: String, problem: Option<String>) -> Task {
+        self.call(async move |state| state.engine.meet(&call, problem).await)
     }
 
     fn is_window_begun(&self, py: Python<'_>) -> PyResult<bool> {
         self.local(py, |engine| engine.is_window_begun())
     }
 
-    fn end_gathered(&self, py: Python<'_>, params: Vec<usize>) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.end_gathered(params).await)
+    fn end_gathered(&self, params: Vec<usize>) -> Task {
+        self.call(async move |state| state.engine.end_gathered(params).await)
     }
 
-    fn write_piece(&self, py: Python<'_>, param: usize, piece: HostTensor) -> PyResult<Reply> {
-        self.call(py, async move |state| {
-            state.engine.write_piece(param, MASTER, piece.floats()?).await
-        })
+    fn write_piece(&self, param: usize, piece: HostTensor) -> Task {
+        self.call(async move |state| state.engine.write_piece(param, MASTER, piece.floats()?).await)
     }
 
-    fn open_masters(&self, py: Python<'_>, call: String) -> PyResult<Reply> {
-        self.call(py, async move |mut state| state.engine.open_masters(&call).await)
+    fn open_masters(&self, call: String) -> Task {
+        self.call(async move |mut state| state.engine.open_masters(&call).await)
     }
 
-    fn publish(&self, py: Python<'_>, call: String, params: Vec<usize>) -> PyResult<Reply> {
-        self.call(py, async move |state| state.engine.publish(&call, &params).await)
+    fn publish(&self, call: String, params: Vec<usize>) -> Task {
+        self.call(async move |state| state.engine.publish(&call, &params).await)
     }
 
-    fn adopt(&self, py: Python<'_>, param: usize, whole: HostTensor) -> PyResult<Reply> {
-        self.call(py, async move |mut state| state.engine.adopt(param, whole.floats()?).await)
+    fn adopt(&self, param: usize, whole: HostTensor) -> Task {
+        self.call(async move |mut state| state.engine.adopt(param, whole.floats()?).await)
     }
 
-    fn adopt_together(&self, py: Python<'_>, writes: Vec<(usize, HostTensor)>) -> PyResult<Reply> {
-        self.call(py, async move |mut state| {
+    fn adopt_together(&self, writes: Vec<(usize, HostTensor)>) -> Task {
+        self.call(async move |mut state| {
             let writes = writes.iter().map(|(param, whole)| Ok((*param, whole.floats()?)));
             let writes: Vec<_> = writes.collect::<Result<_>>()?;
             state.engine.adopt_together(&writes).await
@@ -354,21 +335,20 @@ impl Engine {
     /// Gives the whole masters of `params`, or none to a rank that doesn't `keep` them.
     fn read_masters(
         &self,
-        py: Python<'_>,
         call: String,
         params: Vec<usize>,
         dtype: Plain<Dtype>,
         keep: bool,
-    ) -> PyResult<Reply> {
-        self.call(py, async move |state| {
+    ) -> Task {
+        self.call(async move |state| {
             let mut wholes = BTreeMap::new();
             let take = |param, bytes: Vec<u8>| _ = wholes.insert(param, Buffer::from(bytes));
             state.engine.read_masters(&call, (&params, dtype.0), keep, take).await.map(|()| wholes)
         })
     }
 
-    fn local_state(&self, py: Python<'_>, param: usize) -> PyResult<Reply> {
-        self.call(py, async move |state| {
+    fn local_state(&self, param: usize) -> Task {
+        self.call(async move |state| {
             let pieces = state.engine.local_state(param).await?.into_iter();
             Ok(BTreeMap::from_iter(pieces.map(|(name, values)| (name, Buffer::from(values)))))
         })

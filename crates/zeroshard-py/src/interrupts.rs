@@ -4,6 +4,7 @@
 //! no thread waits for one of our locks while it holds the GIL, and the gate refuses a handler's call.
 
 use std::cell::{Cell, RefCell};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -29,9 +30,22 @@ pub fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyRes
 
 fn is_interrupted() -> bool {
     if IS_DETACHED.get() && RAISED.with_borrow(Option::is_none) {
-        RAISED.set(Python::try_attach(|py| py.check_signals().err()).flatten());
+        RAISED.set(Python::try_attach(|py| run_handlers(py).err()).flatten());
     }
     RAISED.with_borrow(Option::is_some)
+}
+
+fn run_handlers(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    IN_LONG_WAITS.get().map_or(Ok(()), |handler| handler.call0(py).map(drop))
+}
+
+static IN_LONG_WAITS: OnceLock<Py<PyAny>> = OnceLock::new();
+
+/// Has long waits call `handler` too, for a signal that Python is holding back.
+#[pyfunction]
+pub fn in_long_waits(handler: Py<PyAny>) {
+    let _ = IN_LONG_WAITS.set(handler);
 }
 
 static IS_HEARD: AtomicBool = AtomicBool::new(false);

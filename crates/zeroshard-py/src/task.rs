@@ -1,7 +1,10 @@
 //! Runs the engine's `async` calls on Python's own thread, with no runtime.
 //!
-//! A call runs until it is done or needs Python. Either way Python gets a reply with the requests so
-//! far, and a call that isn't done is resumed with the answer to the last of them.
+//! A task runs until it is done or needs Python. Either way Python gets a reply with the requests so
+//! far, and a task that isn't done is resumed with the answer to the last of them.
+//!
+//! A signal's handler can raise as soon as any method returns, and what that returned is then lost.
+//! So a task does nothing until Python holds it, and itself remembers how far it has come.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -19,8 +22,8 @@ use crate::memory::HostTensor;
 use crate::request::Request;
 use crate::{interrupts, log, raise};
 
-/// The requests, each with its engine; the task if it goes on; and if not, its result or error.
-pub type Reply = (Vec<(Option<usize>, Request)>, Option<Task>, Py<PyAny>, Option<PyErr>);
+/// The requests, each with its engine; whether the task is done; and if so, its result or error.
+type Reply = (Vec<(Option<usize>, Request)>, bool, Py<PyAny>, Option<PyErr>);
 
 /// A result that becomes a Python object once the GIL is held.
 type Value = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
@@ -66,11 +69,7 @@ impl Gate {
         Permit(self.clone(), guard)
     }
 
-    pub fn start<T>(
-        &self,
-        py: Python<'_>,
-        call: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> PyResult<Reply>
+    pub fn task<T>(&self, call: impl Future<Output = Result<T>> + Send + 'static) -> Task
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
@@ -78,53 +77,63 @@ impl Gate {
             let value = call.await?;
             Ok(Box::new(|py: Python<'_>| value.into_py_any(py)) as Value)
         });
-        advance(py, call, || self.enter())
+        Task(Mutex::new(Stage::New(call, self.clone())))
     }
 }
 
-fn advance(
-    py: Python<'_>,
-    mut call: Call,
-    enter: impl FnOnce() -> PyResult<Permit> + Send,
-) -> PyResult<Reply> {
-    let (requests, task, outcome) = interrupts::detach(py, move || {
-        let permit = enter()?;
-        let progress = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
-        let requests = permit.0.world.mailbox().take();
-        PyResult::Ok(match progress {
-            Poll::Pending => (requests, Some(Task(Mutex::new(Some((call, permit))))), None),
-            Poll::Ready(outcome) => (requests, None, Some(outcome)),
-        })
-    })??;
-    let requests =
-        requests.into_iter().map(|(engine, request)| Ok((engine, Request::new(py, request)?)));
-    let logs =
-        log::take().into_iter().map(|(level, message)| Ok((None, Request::Log { level, message })));
-    let requests = logs.chain(requests).collect::<PyResult<_>>()?;
-    Ok(match outcome {
-        None => (requests, task, py.None(), None),
-        Some(Ok(value)) => (requests, None, value(py)?, None),
-        Some(Err(error)) => (requests, None, py.None(), Some(raise(error))),
-    })
-}
-
-/// A call that waits for Python.
+/// One call of the engine.
 #[pyclass(frozen, module = "zeroshard._core")]
-pub struct Task(Mutex<Option<(Call, Permit)>>);
+pub struct Task(Mutex<Stage>);
+
+#[derive(Default)]
+enum Stage {
+    New(Call, Gate),
+    Waiting(Call, Permit),
+    /// Rust's part is over, but other ranks may count on the last requests.
+    Owing,
+    #[default]
+    Done,
+}
 
 #[pymethods]
 impl Task {
     fn resume(&self, py: Python<'_>, answer: Option<HostTensor>) -> PyResult<Reply> {
-        let waiting = lock(&self.0).take();
-        let (call, permit) =
-            waiting.ok_or_else(|| PyRuntimeError::new_err("the task has ended"))?;
-        permit.0.world.mailbox().answer(answer.map(|tensor| Box::new(tensor) as Answer));
-        advance(py, call, || Ok(permit))
+        let (requests, outcome) = interrupts::detach(py, || {
+            let stage = std::mem::take(&mut *lock(&self.0));
+            let (mut call, permit) = match stage {
+                Stage::New(call, gate) => (call, gate.enter()?),
+                Stage::Waiting(call, permit) => (call, permit),
+                _ => return Err(PyRuntimeError::new_err("the task has ended")),
+            };
+            let world = &permit.0.world;
+            world.mailbox().answer(answer.map(|tensor| Box::new(tensor) as Answer));
+            let progress = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+            let requests = world.mailbox().take();
+            let (stage, outcome) = match progress {
+                Poll::Pending => (Stage::Waiting(call, permit), None),
+                Poll::Ready(outcome) if world.is_over_torch() && !requests.is_empty() => {
+                    (Stage::Owing, Some(outcome))
+                }
+                Poll::Ready(outcome) => (Stage::Done, Some(outcome)),
+            };
+            *lock(&self.0) = stage;
+            Ok((requests, outcome))
+        })??;
+        let requests =
+            requests.into_iter().map(|(engine, request)| Ok((engine, Request::new(py, request)?)));
+        let logs = log::take().into_iter();
+        let logs = logs.map(|(level, message)| Ok((None, Request::Log { level, message })));
+        let requests = logs.chain(requests).collect::<PyResult<_>>()?;
+        Ok(match outcome {
+            None => (requests, false, py.None(), None),
+            Some(Ok(value)) => (requests, true, value(py)?, None),
+            Some(Err(error)) => (requests, true, py.None(), Some(raise(error))),
+        })
     }
 
-    /// Gives the call up, if it is still waiting.
-    fn cancel(&self) {
-        let waiting = lock(&self.0).take();
-        drop(waiting);
+    /// Gives the call up. Returns whether that may leave this rank out of step with the others.
+    fn cancel(&self) -> bool {
+        let stage = std::mem::take(&mut *lock(&self.0));
+        matches!(stage, Stage::Waiting(..) | Stage::Owing)
     }
 }

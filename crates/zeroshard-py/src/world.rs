@@ -10,7 +10,7 @@ use zeroshard::frontend::{self, Activity, Dtype, Headroom, Model, Param, Raw, Up
 
 use crate::config::Config;
 use crate::engine::Engine;
-use crate::task::{Gate, Reply};
+use crate::task::{Gate, Task};
 use crate::{Plain, interrupts, log, raise};
 
 /// One rank's connection to the others.
@@ -116,12 +116,11 @@ impl World {
 
     fn engine(
         &self,
-        py: Python<'_>,
         config: &Config,
         params: Plain<Vec<Spec>>,
         updaters: Plain<Vec<Updater>>,
         headroom: (Option<usize>, usize),
-    ) -> PyResult<Reply> {
+    ) -> Task {
         log::install();
         let param = |Spec { name, shape, dtype, group, frozen, persistent, fp8, whole, raw }| {
             Param { name, shape, dtype, group, frozen, persistent, fp8, whole, raw }
@@ -133,32 +132,27 @@ impl World {
             config.0.clone(),
             Headroom { device: headroom.0, returned: headroom.1 },
         );
-        self.0.start(py, async move {
+        self.0.task(async move {
             let engine = frontend::Engine::within(&gate.world, &config, model, headroom).await?;
             Ok(Engine::new(engine, gate))
         })
     }
 
     /// Gives every rank's `text` to every rank, once all have made `call`.
-    fn share(&self, py: Python<'_>, call: String, text: String) -> PyResult<Reply> {
+    fn share(&self, call: String, text: String) -> Task {
         let world = self.0.world.clone();
-        self.0.start(py, async move { world.together(&call).share(&text).await })
+        self.0.task(async move { world.together(&call).share(&text).await })
     }
 
     /// Gives the first rank whose `lines` are unlike rank 0's, and the first lines that differ.
-    fn first_difference(
-        &self,
-        py: Python<'_>,
-        call: String,
-        lines: Vec<String>,
-    ) -> PyResult<Reply> {
+    fn first_difference(&self, call: String, lines: Vec<String>) -> Task {
         let world = self.0.world.clone();
-        self.0.start(py, async move { world.together(&call).first_difference(lines).await })
+        self.0.task(async move { world.together(&call).first_difference(lines).await })
     }
 
-    fn serve_before_collective(&self, py: Python<'_>, seconds: f64) -> PyResult<Reply> {
+    fn serve_before_collective(&self, seconds: f64) -> Task {
         let world = self.0.world.clone();
-        self.0.start(py, async move {
+        self.0.task(async move {
             world.serve_before_collective(Duration::from_secs_f64(seconds)).await;
             Ok(())
         })
@@ -185,16 +179,16 @@ impl World {
     }
 
     /// Tells the other ranks that this one gives up.
-    fn abort(&self, py: Python<'_>, message: String) -> PyResult<Reply> {
+    fn abort(&self, message: String) -> Task {
         let world = self.0.world.clone();
-        self.0.start(py, async move {
+        self.0.task(async move {
             world.abort(&message);
             Ok(())
         })
     }
 
-    /// The same, because a request has failed. The reply has the error.
-    fn fail(&self, py: Python<'_>, cause: &Cause) -> PyResult<Reply> {
+    /// The same, because a request has failed. The task ends in the error.
+    fn fail(&self, cause: &Cause) -> Task {
         let cause = match cause {
             Cause::Exited { ranks } => comm::Error::Exited(ranks.clone()),
             Cause::Late { ranks, seconds } => {
@@ -204,6 +198,6 @@ impl World {
             Cause::Failed { message } => comm::Error::Setup(message.clone()),
         };
         let world = self.0.world.clone();
-        self.0.start(py, async move { Err::<(), Error>(world.fail(cause)) })
+        self.0.task(async move { Err::<(), Error>(world.fail(cause)) })
     }
 }

@@ -129,22 +129,25 @@ def fingerprint(buffer: Tensor) -> Tensor:
     return buffer.view(torch.int64).view(-1, _COLUMNS).sum(0)
 
 
-class PlainTensors:
+class PlainTensors(torch._C._InferenceMode):
     """Makes ordinary tensors in a ``with`` block, whatever mode or transform the caller is in.
 
     Dispatch modes don't see it, or selective checkpointing would expect its work in both passes.
+
+    These guards act as they are made. The base class restores the grad mode and all dispatch keys,
+    and the others end with the object. An ``__exit__`` in Python could be interrupted at its start.
     """
 
-    def __enter__(self) -> None:
+    def __init__(self) -> None:
         c = torch._C
-        self._guards = (c._InferenceMode(False), c._DisableFuncTorch(), c._DisableTorchDispatch())
-        for guard in self._guards:
-            guard.__enter__()
-        c._set_grad_enabled(False)  # leaving inference mode's guard restores it
-
-    def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+        try:
+            super().__init__(False)
+            self._guards: tuple[object, ...] = (c._DisableFuncTorch(), c._DisableTorchDispatch())
+            c._set_grad_enabled(False)
+        except BaseException:
+            self._guards = ()
+            self.__exit__(None, None, None)
+            raise
 
 
 @contextmanager

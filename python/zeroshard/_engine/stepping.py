@@ -10,7 +10,7 @@ from .._bridge.fetch import Fetch
 from .._optim.optimizer import run_hooks
 from .._optim.optimizers import Optimizers
 from .._optim.updating import Updating
-from .._ranks import endings
+from .._ranks import ctrl_c, endings
 from .getters import as_list
 from .rescue import Rescuing
 
@@ -71,6 +71,11 @@ class Stepping(Rescuing):
         self, joined: bool, lr_kwargs: dict[str, Any], only: Updating | None = None
     ) -> bool:
         """Returns whether the ranks took a step, of all optimizers or ``only`` of one."""
+        return ctrl_c.held_during(self._step_and_mark, joined, lr_kwargs, only)
+
+    def _step_and_mark(
+        self, joined: bool, lr_kwargs: dict[str, Any], only: Updating | None
+    ) -> bool:
         stepped = self._updating.each if only is None else [only]
         with endings.in_one_piece() if self._has_rescue else nullcontext():
             if not self._take_step(joined, stepped, only is not None):
@@ -91,6 +96,7 @@ class Stepping(Rescuing):
         if is_partial:
             span = updating.span(stepped[0].optimizer)
         parts.backward.abandon()
+        parts.forward.end_if_left()
         ends, is_own_turn = core.coming_step(span)
         if ends and not joined:
             for each in stepped:
@@ -111,22 +117,30 @@ class Stepping(Rescuing):
             losses = get_losses()
         if parts.fp8 is not None:
             parts.fp8.push()
-        with timed("norm"):
-            update = run(core.begin_step(joined, losses, span))
-        endings.is_updating |= self._has_rescue and update is not None
-        self.micro_steps += is_own_turn and not joined
-        if parts.fp8 is not None:
-            parts.weights.sharded.changed([])  # the scales have, and with them what was cast
-        if update is None:
-            return False
-        with timed("update"):
-            updating.step(stepped, *update)
-            run(core.update())
-        with timed("publish"):
-            self._grad_norm, self.skip_reason = run(core.finish_step())
-        parts.weights.changed(update[0])
-        self._step_applied = self.skip_reason is None
-        updating.refresh()
+        update = None
+        try:
+            with timed("norm"):
+                update = run(core.begin_step(joined, losses, span))
+            endings.is_updating |= self._has_rescue and update is not None
+            self.micro_steps += is_own_turn and not joined
+            if parts.fp8 is not None:
+                parts.weights.sharded.changed([])  # the scales have, and with them what was cast
+            if update is None:
+                return False
+            with timed("update"):
+                updating.step(stepped, *update)
+                run(core.update())
+            with timed("publish"):
+                self._grad_norm, self.skip_reason = run(core.finish_step())
+            parts.weights.changed(update[0])
+            self._step_applied = self.skip_reason is None
+            updating.refresh()
+        except BaseException as failure:
+            # A script that caught this would save, or train on, weights of two different steps.
+            if (update is not None or core.is_updating()) and not parts.world.core.has_failed():
+                parts.world.give_up(failure, "an update")
+                parts.world.rescue()  # tells ranks that would wait for this one's mark
+            raise
         gradients.show() if is_partial else gradients.show_spent()
         for each in stepped:
             run_hooks(each.optimizer, before=False)

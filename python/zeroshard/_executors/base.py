@@ -69,6 +69,9 @@ class Executor(ABC):
     def submit(self, param: int, gradient: Tensor) -> None:
         """Tells the schedule that a gradient has arrived, and keeps it until that has used it."""
 
+    def drop_unreported(self) -> None:  # noqa: B027
+        """A backward has begun. A gradient that is still kept is from an interrupted ``submit``."""
+
     def write(self, param: int, whole: Tensor) -> None:
         """Takes this rank's piece of a weight. The engine must then publish it."""
         piece = self.layout.params[param].of_whole(whole)

@@ -80,6 +80,9 @@ class TorchExecutor(Executor):
         self._reduces.gradients[param].append(gradient)
         self._world.run(self._core.gradient(param, None))
 
+    def drop_unreported(self) -> None:
+        self._reduces.gradients.clear()
+
     def write(self, param: int, whole: Tensor) -> None:
         self.park(None)
         if self._host is not None:

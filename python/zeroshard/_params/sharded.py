@@ -60,7 +60,7 @@ class ShardedParams:
         try:
             with self._world.timed("gather", "gather"):
                 self._world.run(self._core.use(gathers))
-        except KeyboardInterrupt:
+        except BaseException:
             self.release_all()  # the schedule takes for granted that its requests were carried out
             raise
         self._last = gathers
@@ -102,7 +102,9 @@ class ShardedParams:
 
     def sync_writes(self, handles: Iterable[EngineHandle]) -> None:
         """Moves what the user wrote to gathered copies into the shards."""
-        if written := {h.place.index: h for h in handles if h.is_written()}:
+        written = {h.place.index: h for h in handles if h.is_written()}
+        # An update that was cut short looks like a write, and has an error of its own.
+        if written and not self._world.core.has_failed():
             self.adopt([written[index] for index in sorted(written.keys() - self.deferred)])
 
     def adopt(self, written: list[EngineHandle]) -> None:

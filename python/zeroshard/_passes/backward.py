@@ -115,6 +115,7 @@ class Backward:
                 # Not an error: another rank's loss may well need gradients.
                 self._warn_once("constant", "backward was called on a constant loss")
         except BaseException as error:
+            self._core.note_failed_backward()
             # The other ranks are in this pass too, and the script may go on.
             if isinstance(error, Exception) and not isinstance(error, _core.RanksError):
                 with suppress(_core.RanksError):
@@ -158,6 +159,7 @@ class Backward:
         share = 1 / self._accumulation if is_plain and not this.is_divided else 1
         self._script_hooks.begin(before, share, this.scale)
         self._world.run(self._core.begin_backward(*this, noticed))
+        self._executor.drop_unreported()
 
     def _arrive(self, index: int, param: nn.Parameter) -> None:
         with no_override():
@@ -190,6 +192,7 @@ class Backward:
 
     def _end_if_failed(self) -> None:
         if self._ending is not None and self._ending() is None:
+            self._core.note_failed_backward()
             self._end()
 
     def abandon(self) -> None:

@@ -1,8 +1,11 @@
 """Sees forward passes start and end, however the model or its parts are called."""
 
+import sys
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +18,7 @@ from .._params.handle import EngineHandle
 from .._params.saved import saving_by_reference
 from .._params.sharded import in_backward
 from .._params.weights import Weights
+from .._ranks import ctrl_c
 from .._ranks.world import World
 from .backward import Backward
 from .compiled import Borders, compiler_is_on, untraced
@@ -38,6 +42,21 @@ def _ignore(*_: object) -> None:
     pass
 
 
+def _module_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    return frame
+
+
+def _is_running(frame: FrameType) -> bool:
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False
+
+
 class Forward:
     def __init__(
         self,
@@ -52,8 +71,12 @@ class Forward:
         self._sharded = weights.sharded
         self.on_begin: Callable[[], Callable[[], None] | None] = lambda: None
         self._entered: list[object] = []
+        # A frame that runs at least as long as the pass.
+        self._within: FrameType | None = None
+        self._is_over = False
         self._contexts = ExitStack()
         self._borders: Borders | None = None
+        world.pass_enders[self] = weakref.WeakMethod(self.end_if_left)
 
     def hook(self, model: nn.Module) -> list[Any]:
         """Hooks the model, and each part of it that has sharded parameters.
@@ -111,32 +134,45 @@ class Forward:
         dtype = self._autocast
         return nullcontext() if dtype is None else torch.autocast(self._sharded.device.type, dtype)
 
-    def enter(self, caller: object, casts: bool = False) -> None:
+    def enter(self, caller: object, casts: bool = False, within: FrameType | None = None) -> None:
+        """``within`` lasts longer than the call. The default is the nearest call of a module."""
         if in_backward():  # a recomputation
             self._backward.notice()
             return
+        self.end_if_left()
         if not self._entered:
-            if (begin := self.on_begin()) is not None:
-                begin()
-            if self._borders is not None:
-                self._borders.around_compiled()
-            self._sharded.before_release()
-            self._world.run(self._core.begin_forward())
-            self._contexts.enter_context(self._world.timed("forward"))
-            if self._sharded.handles:
-                self._contexts.enter_context(saving_by_reference())
-            if casts:
-                self._contexts.enter_context(self.autocast())
-            if self._backward.context is not None:
-                self._contexts.enter_context(self._backward.context())
+            self._is_over, self._within = False, within or _module_call()
+            ctrl_c.held_during(self._begin, caller, casts)
+        else:
+            self._entered.append(caller)
+
+    def _begin(self, caller: object, casts: bool) -> None:
         self._entered.append(caller)
+        if (begin := self.on_begin()) is not None:
+            begin()
+        if self._borders is not None:
+            self._borders.around_compiled()
+        self._sharded.before_release()
+        self._world.run(self._core.begin_forward())
+        self._contexts.enter_context(self._world.timed("forward"))
+        if self._sharded.handles:
+            self._contexts.enter_context(saving_by_reference())
+        if casts:
+            self._contexts.enter_context(self.autocast())
+        if self._backward.context is not None:
+            self._contexts.enter_context(self._backward.context())
 
     def leave(self, caller: object, output: object) -> None:
         if in_backward() or not self._entered or self._entered[-1] is not caller:
             return
-        self._entered.pop()
-        if self._entered:
-            return
+        if len(self._entered) > 1:
+            self._entered.pop()
+        else:
+            ctrl_c.held_during(self._end, output)
+
+    def _end(self, output: object) -> None:
+        """If this is cut short, it may be called again."""
+        self._is_over, self._within = True, None
         self._contexts.close()
         tracked = [
             t for t in tree_leaves(output) if isinstance(t, Tensor) and t.grad_fn is not None
@@ -147,22 +183,29 @@ class Forward:
             Output.mark(tracked, self._backward.run_plain)
         self._sharded.before_release()
         self._world.run(self._core.end_forward(keep=bool(tracked)))
+        self._entered = []
+
+    def end_if_left(self) -> None:
+        """PyTorch calls no hook after Ctrl-C, so the end of that pass shows only later."""
+        if self._entered and (self._is_over or (self._within and not _is_running(self._within))):
+            self._end(None)
 
     _enter, _leave = torch.compiler.disable(enter), torch.compiler.disable(leave)
+    _end_if_left = torch.compiler.disable(end_if_left)
 
     @untraced
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs ``function`` as one pass, however many modules it calls."""
+        self._end_if_left()
         token, depth = object(), len(self._entered)
-        self._enter(token)
         try:
+            self._enter(token, within=sys._getframe())
             output = function(*args, **kwargs)
+            del self._entered[depth + 1 :]
+            self._leave(token, output)
         except BaseException:
-            # PyTorch calls no hook after Ctrl-C.
             del self._entered[depth + 1 :]
             with suppress(_core.RanksError):
                 self._leave(token, None)
             raise
-        del self._entered[depth + 1 :]
-        self._leave(token, output)
         return output

@@ -21,6 +21,7 @@ from torch._C._distributed_c10d import AllgatherOptions
 
 from .._bridge.tensors import empty_bytes
 from .._core import Cause, Patience
+from . import ctrl_c
 from .distributed import FOREVER, private_group, private_store, set_timeout
 from .presence import Presence, in_thread
 
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _LOOK_EVERY = timedelta(seconds=0.4)
 _STORE_PATIENCE = 2.0
+_INTERRUPTIBLE_AFTER = 1.0
 # A rank may have ended because it was done, while its last bytes are still on their way.
 _LAST_BYTES = 1.0
 # A device's group gives up this long after our own deadline, which can say who is missing.
@@ -116,6 +118,8 @@ class Link:
                     raise self._broken(error) from None
             self._check_in()
             checked_in, now = True, self._clock.waited()
+            if now > start + _INTERRUPTIBLE_AFTER:
+                ctrl_c.let_through()
             if ended := self.presence.gone():
                 if now > (ended_at := ended_at or now) + _LAST_BYTES:
                     raise Failure(Cause.Exited(ended))

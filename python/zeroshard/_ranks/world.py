@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,10 @@ from .. import _core
 from .._bridge.log import logger
 from .._bridge.tensors import PlainTensors, export, view
 from .._core import Cause, Request
-from . import endings
+from . import ctrl_c, endings
 from .collectives import before_collectives
 from .link import Failure, Link
 from .presence import machine
-
-if TYPE_CHECKING:
-    from .._core import _Reply
 
 T = TypeVar("T")
 _UNTIMED = nullcontext()
@@ -97,7 +94,7 @@ class World:
             )
         self._rescuers: list[weakref.WeakMethod[Callable[[bool], str | None]]] = []
         self._is_rescuing = False
-        # For each engine: what ends a pass that an exception has cut short.
+        # For each kind of pass of each engine: what ends one that an exception has cut short.
         self.pass_enders = weakref.WeakKeyDictionary[
             object, weakref.WeakMethod[Callable[[], None]]
         ]()
@@ -142,10 +139,10 @@ class World:
                 self._dropped.discard(number)
                 self._handlers.pop(number, None)
 
-    def run(self, reply: "_Reply[T]") -> T:
-        """Carries out a call's requests until it has a result."""
+    def run(self, task: "_core.Task[T]") -> T:
+        """Makes a call, and carries out its requests until it has a result."""
         try:
-            return self._carry_through(reply)
+            return ctrl_c.held_during(self._carry_through, task)
         except _core.RanksError as error:
             self._note_rescue(error)
             raise
@@ -157,24 +154,21 @@ class World:
         if self.core.has_failed():
             error.args = ("; ".join([str(error), *self.rescue()]),)
 
-    def _carry_through(self, reply: "_Reply[T]") -> T:
-        requests, task, result, error = reply
+    def _carry_through(self, task: "_core.Task[T]") -> T:
+        is_done, exported = False, None
         self._running += 1
         try:
-            while requests:
-                with PlainTensors():
-                    for engine, request in requests:
-                        handler = self if engine is None else self._handlers[engine]
-                        answer = handler.carry_out(request)
-                    exported = None if answer is None else export(answer)
-                if task is None:
-                    break
-                requests, task, result, error = task.resume(exported)
+            while not is_done:
+                requests, is_done, result, error = task.resume(exported)
+                if requests:
+                    with PlainTensors():
+                        for engine, request in requests:
+                            handler = self if engine is None else self._handlers[engine]
+                            answer = handler.carry_out(request)
+                        exported = None if answer is None else export(answer)
         except BaseException as failure:
-            if task is not None:
-                task.cancel()
-            if not self.shared:  # where Rust has the collectives, this rank is still in step
-                self._give_up(failure)
+            if task.cancel():
+                self.give_up(failure, "a call of the engine")
             raise
         finally:
             self._running -= 1
@@ -197,15 +191,20 @@ class World:
                 logger.log(level, message)
         return None
 
-    def _give_up(self, failure: BaseException) -> NoReturn:
-        """Tells the other ranks, and raises ``failure``, or what it means if they are its cause."""
-        own = Cause.Failed(f"{type(failure).__name__} was raised")
-        requests, _, _, error = self.core.fail(getattr(failure, "rank_cause", own))
+    def give_up(self, failure: BaseException, what: str) -> None:
+        """``failure`` has cut ``what`` short, so this rank can't go on, and tells the others.
+
+        If they are its cause, this raises what it means.
+        """
+        own = Cause.Aborted(
+            f"rank {self.rank} raised {type(failure).__name__} in the middle of {what}, so the "
+            "engine is of no more use; call initialize again, and load a checkpoint"
+        )
+        requests, _, _, error = self.core.fail(getattr(failure, "rank_cause", own)).resume(None)
         for _, request in requests:
             self.carry_out(request)
         if isinstance(failure, Failure) and error is not None:
             raise error from None
-        raise failure
 
     def _serve(self, seconds: float) -> None:
         usual = self.link.seconds
@@ -231,7 +230,7 @@ class World:
         try:
             self.wait(group.broadcast(dense.view(-1).view(torch.uint8), source), tensor.device)
         except Failure as failure:
-            self._give_up(failure)
+            self.give_up(failure, "a broadcast")
         if not tensor.is_contiguous() and self.rank != source:
             tensor.detach()[...] = dense
 

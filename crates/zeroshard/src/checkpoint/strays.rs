@@ -42,6 +42,11 @@ impl Strays<'_> {
         self.path(rank, TENSORS).exists()
     }
 
+    /// The lowest rank that has left its note.
+    pub fn begun_by(&self) -> Option<usize> {
+        (0..self.0.ranks).find(|&rank| self.path(rank, NOTE).exists())
+    }
+
     /// Leaves a rank's note, and returns where its tensors go.
     pub fn leave(&self, rank: usize, note: &[u8]) -> Result<PathBuf> {
         disk::create_folder(&self.0.path)?;

@@ -168,7 +168,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // A front end that moves the bytes can't be asked now, and must have waited by itself.
-        if self.world.facts.transport != "torch"
+        if !self.world.is_over_torch()
             && let Err(error) = pollster::block_on(self.finish_saving())
         {
             tracing::error!("the save in the background failed: {error}");

@@ -63,6 +63,11 @@ impl Engine {
         matches!(self.passes(|passes| passes.phase()), Phase::Backward { .. })
     }
 
+    /// The backward pass under way has failed, though the front end may yet end it with the others.
+    pub fn note_failed_backward(&self) {
+        self.passes(|passes| passes.window.is_cut = passes.has_partial_pass());
+    }
+
     /// Starts a backward pass whose loss was multiplied by `scale`.
     pub async fn begin_backward(&self, weight: Weight, scale: f64) -> Result<()> {
         let rescale = self.rescale(scale);

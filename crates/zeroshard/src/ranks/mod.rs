@@ -107,6 +107,12 @@ impl World {
         Self { facts, driver, dropped: Arc::default() }
     }
 
+    /// Whether the front end moves the bytes.
+    #[doc(hidden)]
+    pub fn is_over_torch(&self) -> bool {
+        self.facts.transport == "torch"
+    }
+
     /// Where this rank's time goes.
     #[doc(hidden)]
     pub fn clock(&self) -> &Clock {

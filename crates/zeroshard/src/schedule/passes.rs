@@ -145,6 +145,8 @@ impl Passes {
                 self.abandon();
                 self.enter(Phase::Forward, false);
             }
+            // An exception has kept it from beginning, or the front end from seeing it end.
+            Event::EndForward { .. } if self.phase == Phase::Idle => {}
             Event::EndForward { keep } => {
                 self.abandon();
                 self.enter(Phase::Idle, keep);
@@ -233,7 +235,7 @@ impl Passes {
         let Phase::Backward { uncounted, .. } = self.phase else { return };
         let rest = self.arrivals.take();
         self.reduce(rest);
-        self.abandon();
+        self.leave_backward();
         // A pass for the gradients of inputs alone concerns the others only if they need gathers.
         if uncounted.is_none() || self.policy.serves_gathers {
             let mut done = self.window.pass;
@@ -263,8 +265,18 @@ impl Passes {
         self.by_unit(held).into_iter().for_each(|params| self.offer(params, 1.0, true));
     }
 
-    /// Leaves a backward pass, without the gradients that are still pending.
+    /// Whether the window has only a part of some backward pass.
+    pub fn has_partial_pass(&self) -> bool {
+        self.window.is_cut || matches!(self.phase, Phase::Backward { uncounted: None, .. })
+    }
+
     fn abandon(&mut self) {
+        self.window.is_cut = self.has_partial_pass();
+        self.leave_backward();
+    }
+
+    /// Drops the gradients that are still pending.
+    fn leave_backward(&mut self) {
         let Phase::Backward { in_forward, .. } = self.phase else { return };
         for param in self.arrivals.take() {
             self.local(Command::Discard(self.engine, param));

@@ -52,6 +52,8 @@ pub(crate) struct Window {
     pub share: Share,
     /// Whether this micro-step has made gradients.
     pub has_passes: bool,
+    /// Whether an exception has cut a backward pass short, which left some of its gradients.
+    pub is_cut: bool,
     /// The weighted sum of the losses that the front end has seen.
     pub loss: Option<f64>,
     pub edits: Edits,

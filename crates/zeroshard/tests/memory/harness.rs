@@ -73,6 +73,7 @@ pub fn fill(engine: &Engine, source: &[u8]) {
 /// `gradients`, and a step. Gives the norm if that ended a window.
 pub fn step(engine: &mut Engine, gradients: &[u8], mut look: impl FnMut(&[u8])) -> Option<f64> {
     let (layout, mut leases) = (engine.layout().clone(), Vec::new());
+    engine.handle(Event::BeginForward).block_on().unwrap();
     for bucket in (0..layout.buckets.len()).filter(|&bucket| !layout.buckets[bucket].kept) {
         leases.drain(..leases.len().saturating_sub(1));
         leases.extend(engine.gather(layout.buckets[bucket].gather).block_on().unwrap());

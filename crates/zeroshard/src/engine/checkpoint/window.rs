@@ -9,8 +9,19 @@ use crate::schedule::Share;
 impl Engine {
     /// Completes the sums of a window that some rank has begun. Every rank must call it.
     pub(super) async fn settle_window(&self, call: &str) -> Result<Option<SavedWindow>> {
-        let is_begun = self.passes(|passes| passes.window.is_begun());
-        if !self.together(call).share(&is_begun).await?.contains(&true) {
+        let own = self.passes(|passes| (passes.window.is_begun(), passes.has_partial_pass()));
+        let (begun, partial): (Vec<_>, Vec<_>) =
+            self.together(call).share(&own).await?.into_iter().unzip();
+        if !begun.contains(&true) {
+            return Ok(None);
+        }
+        if let Some(rank) = partial.iter().position(|&is_partial| is_partial) {
+            if self.world.rank() == 0 {
+                tracing::warn!(
+                    "an exception has cut short a backward on rank {rank}, so the checkpoint has \
+                     no gradients, and a load starts this accumulation window again"
+                );
+            }
             return Ok(None);
         }
         self.exchange_edits().await?;

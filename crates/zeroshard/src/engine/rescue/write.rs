@@ -186,6 +186,7 @@ impl Engine {
         let (Mark { progress, extras }, strays) = (mark, Strays(draft, rescue.name));
         let (rank, mut lost) = (self.world.rank(), self.driver().gone().await?);
         lost.retain(|&other| !strays.has(other));
+        self.check_same_step(rescue, progress.steps)?;
         if !lost.is_empty() {
             let why = "and only a built-in optimizer's state in shared memory outlives its rank";
             return Err(Error::Checkpoint(format!(
@@ -201,6 +202,8 @@ impl Engine {
         let (entries, origins): (Vec<_>, Vec<_>) =
             self.contents(rank, &manifest, extras)?.into_iter().unzip();
         let path = strays.leave(rank, &Note::encode(extras, outline))?;
+        // Again: of two ranks that come here at once, one must see the other.
+        self.check_same_step(rescue, progress.steps)?;
         let mut writer = ShardWriter::create(path, entries, meter(rank))?;
         self.each_part(&origins, |bytes| writer.write(bytes)).await?;
         writer.finish()?;
@@ -213,6 +216,21 @@ impl Engine {
         begun.claim = begun.begin()?;
         strays.hand_to(&begun).inspect_err(|_| begun.discard())?;
         begun.commit(manifest).map(|()| Some(begun.path))
+    }
+
+    /// A step's last round may end on some ranks and fail on others, which then leave the step before.
+    fn check_same_step(&self, rescue: &Rescue, steps: u64) -> Result<()> {
+        for other in [steps.wrapping_sub(1), steps + 1] {
+            let draft = Draft::new(&rescue.folder, other, self.world.size(), &SaveOptions::new())?;
+            if let Some(rank) = Strays(&draft, rescue.name).begun_by() {
+                return Err(Error::Checkpoint(format!(
+                    "the update was half applied: rank {rank} stopped after step {other}, and rank \
+                     {} after step {steps}",
+                    self.world.rank()
+                )));
+            }
+        }
+        Ok(())
     }
 }
 
