@@ -3,15 +3,17 @@
 ``ZEROSHARD_TEST_MOMENTS=all`` tries every moment of a step, and not just some.
 """
 
+import faulthandler
 import gc
 import itertools
 import os
 import random
 import re
 import signal
+import tempfile
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -37,9 +39,9 @@ DELICATE = [
 USE_IS_LOST = "call initialize again"
 
 
-def start(transport, stage=3, **own):
+def start(transport, stage=3, keys=None, **own):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    settings = config(transport, stage, optimizer=ADAMW, own=own)
+    settings = config(transport, stage, optimizer=ADAMW, own=own, **keys or {})
     return zeroshard.initialize(model=twins.build(mlp), config=settings)[0]
 
 
@@ -176,22 +178,140 @@ def test_a_half_applied_update_cannot_be_saved(forks, transport, tmp_path):
     assert codes == [0, 0] and not list(tmp_path.iterdir()), said
 
 
+@contextmanager
+def cut_short(engine, error, in_backward):
+    def fail(*_):
+        raise error
+
+    def hook(module, args, output):
+        output.register_hook(fail) if in_backward else fail()
+
+    with engine.module[1].register_forward_hook(hook), pytest.raises(error):
+        yield
+
+
 @pytest.mark.parametrize("plain, error", [(False, Mishap), (True, KeyboardInterrupt)])
 @on_ranks(2)
 def test_a_save_has_no_part_of_a_backward_that_was_cut_short(transport, plain, error, tmp_path):
-    def fail(_):
-        raise error
-
     train(calm := start(transport), 3)
     train(engine := start(transport), 2)
-    hook = engine.module[1].register_forward_hook(lambda *a: a[2].register_hook(fail) and None)
-    with pytest.raises(error):
+    with cut_short(engine, error, in_backward=True):
         train(engine, 3, plain)
-    hook.remove()
     engine.save_checkpoint(tmp_path)
     (engine := start(transport)).load_checkpoint(tmp_path)
     train(engine, 3)
     twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+@on_ranks(2)
+def test_zero_grad_drops_a_window_with_a_backward_that_was_cut_short(transport):
+    for stage, (error, struck) in itertools.product(
+        (1, 3), [(Mishap, [1]), (KeyboardInterrupt, [0, 1])]
+    ):
+        calm, engine = (start(transport, stage, {"gradient_accumulation_steps": 3}) for _ in "ab")
+        train(calm, 2)
+        engine.backward(mlp_loss(engine, 8))
+        engine.step()
+        with cut_short(engine, error, in_backward=True) if rank() in struck else nullcontext():
+            engine.backward(mlp_loss(engine, 9))
+        engine.zero_grad()
+        train(engine, 2)
+        twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+@on_ranks(2)
+def test_zero_grad_does_so_when_the_script_sets_the_boundary(transport):
+    train(calm := start(transport), 2)
+    (engine := start(transport)).set_gradient_accumulation_boundary(False)
+    with cut_short(engine, KeyboardInterrupt, in_backward=True):
+        engine.backward(mlp_loss(engine, 9))
+    engine.zero_grad()
+    engine.set_gradient_accumulation_boundary(True)
+    train(engine, 2)
+    twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+@on_ranks(2)
+def test_a_forward_that_was_cut_short_leaves_autocast_as_it_was(transport):
+    def block(is_own):
+        return torch.autocast("cpu", torch.bfloat16) if is_own else nullcontext()
+
+    keys = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    train(calm := start(transport, keys=keys), 1)
+    for first, second, is_direct in itertools.product((False, True), repeat=3):
+        engine = start(transport, keys=keys)
+        with cut_short(engine, KeyboardInterrupt, in_backward=False), block(first):
+            mlp_loss(engine.module, 9)
+        with block(second):
+            loss = mlp_loss(engine.module if is_direct else engine, rank())
+        engine.backward(loss)
+        assert not torch.is_autocast_enabled("cpu")
+        assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+        engine.step()
+        twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+@on_ranks(2)
+def test_a_forward_that_was_cut_short_does_not_end_an_earlier_ones_backward(transport):
+    def collective(module, args, output):
+        output.register_hook(lambda _: torch.distributed.all_reduce(torch.ones(1)))
+
+    train(calm := start(transport), 1)
+    engine = start(transport)
+    with engine.module[1].register_forward_hook(collective):
+        loss = mlp_loss(engine.module, rank())
+    with cut_short(engine, KeyboardInterrupt, in_backward=False):
+        mlp_loss(engine.module, 9)
+    torch.autograd.backward(loss)
+    engine.step()
+    twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+@on_ranks(2)
+def test_ctrl_c_waits_for_a_whole_load(transport, tmp_path):
+    train(calm := start(transport), 2)
+    calm.save_checkpoint(tmp_path)
+    moments = moments_of(lambda: calm.load_checkpoint(tmp_path))
+    train(calm, 3)
+    engine = start(transport)
+    engine.optimizer.param_groups[0]["lr"] = 1.0
+    moment = [each for each in moments if each.startswith("run@")][-1]
+    with pytest.raises(KeyboardInterrupt), struck_at(moment, press_ctrl_c):
+        engine.load_checkpoint(tmp_path)
+    train(engine, 3)
+    twins.assert_same_bits(engine.state_dict(), calm.state_dict())
+
+
+def has_handlers_of_its_own():
+    heard, engine = [], start("torch")
+    signal.signal(signal.SIGINT, lambda *_: heard.append("first"))
+
+    def in_a_step(work):
+        with engine.optimizer.register_step_pre_hook(lambda *_: work() and None):
+            train(engine, engine.global_steps + 1)
+
+    def chain():
+        previous = signal.signal(signal.SIGINT, lambda *a: (heard.append("second"), previous(*a)))
+
+    def fork():
+        if not (child := os.fork()):
+            press_ctrl_c()
+            os._exit(len(heard))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+    in_a_step(fork)
+    in_a_step(lambda: (press_ctrl_c(), press_ctrl_c()))
+    in_a_step(chain)
+    with tempfile.TemporaryFile("w+") as file:
+        faulthandler.register(signal.SIGINT, file, chain=True)
+        in_a_step(press_ctrl_c)
+        file.seek(0)
+        assert heard == ["first", "first", "second", "first"] and "in_a_step" in file.read()
+
+
+def test_the_scripts_handlers_hear_every_press(forks):
+    codes, said = forks.run(1, has_handlers_of_its_own)
+    assert codes == [0], said
 
 
 def is_stuck_in_a_step(transport, presses):

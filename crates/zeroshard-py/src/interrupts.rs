@@ -4,11 +4,14 @@
 //! no thread waits for one of our locks while it holds the GIL, and the gate refuses a handler's call.
 
 use std::cell::{Cell, RefCell};
+use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 use zeroshard::frontend::comm::interrupt_with;
@@ -46,6 +49,22 @@ static IN_LONG_WAITS: OnceLock<Py<PyAny>> = OnceLock::new();
 #[pyfunction]
 pub fn in_long_waits(handler: Py<PyAny>) {
     let _ = IN_LONG_WAITS.set(handler);
+}
+
+/// Calls a function that sets Python's handler of SIGINT. That also removes a handler which native
+/// code has put in front of Python's, so this puts it back.
+#[pyfunction]
+pub fn keeping_native_sigint(
+    function: &Bound<'_, PyAny>,
+    args: &Bound<'_, PyTuple>,
+) -> PyResult<()> {
+    let mut native = MaybeUninit::uninit();
+    // SAFETY: there is room for the action, and the call can't fail for this signal.
+    unsafe { libc::sigaction(libc::SIGINT, ptr::null(), native.as_mut_ptr()) };
+    let outcome = function.call1(args);
+    // SAFETY: it is the action that the system has just given.
+    unsafe { libc::sigaction(libc::SIGINT, native.as_ptr(), ptr::null_mut()) };
+    outcome.map(drop)
 }
 
 static IS_HEARD: AtomicBool = AtomicBool::new(false);

@@ -108,7 +108,9 @@ mod _core {
     use super::{
         checksum, fit,
         fp8::{Fp8Scales, fp8_cast, fp8_widen},
-        interrupts::{exit_on_unheard_sigterm, in_long_waits, sigterm_is_heard},
+        interrupts::{
+            exit_on_unheard_sigterm, in_long_waits, keeping_native_sigint, sigterm_is_heard,
+        },
         is_for_muon, main, set_threads, stored_tensors,
     };
     #[pymodule_export]

@@ -19,6 +19,7 @@ from .._checkpoint import deepspeed, deepspeed_files, foreign, plain, randomness
 from .._checkpoint.codec import Packed, decode, encode, pack, unpack
 from .._params import state_dict as _state_dict
 from .._params.quantized import SETTINGS
+from .._ranks import ctrl_c
 from .training_values import TrainingValues
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class CheckpointCalls(TrainingValues):
     module: nn.Module
     micro_steps: int
 
+    @ctrl_c.held
     def save_checkpoint(
         self,
         save_dir: Folder,
@@ -84,6 +86,7 @@ class CheckpointCalls(TrainingValues):
         self._parts.world.run(_core.Checkpoints(self._parts.core).wait(False))
         _saving.discard(self)
 
+    @ctrl_c.held
     def load_checkpoint(
         self,
         load_dir: Folder,

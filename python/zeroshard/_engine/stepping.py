@@ -67,15 +67,11 @@ class Stepping(Rescuing):
             pass
         self._parts.backward.gradients.drop_spent()
 
+    @ctrl_c.held
     def _advance(
         self, joined: bool, lr_kwargs: dict[str, Any], only: Updating | None = None
     ) -> bool:
         """Returns whether the ranks took a step, of all optimizers or ``only`` of one."""
-        return ctrl_c.held_during(self._step_and_mark, joined, lr_kwargs, only)
-
-    def _step_and_mark(
-        self, joined: bool, lr_kwargs: dict[str, Any], only: Updating | None
-    ) -> bool:
         stepped = self._updating.each if only is None else [only]
         with endings.in_one_piece() if self._has_rescue else nullcontext():
             if not self._take_step(joined, stepped, only is not None):
@@ -153,6 +149,7 @@ class Stepping(Rescuing):
             if scheduler is not None and each in stepped and not lacks_metric:
                 scheduler.step(**lr_kwargs)
 
+    @ctrl_c.held
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients made since the last ``step``. A usual loop doesn't need it."""
         backward = self._parts.backward

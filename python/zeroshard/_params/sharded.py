@@ -61,7 +61,9 @@ class ShardedParams:
             with self._world.timed("gather", "gather"):
                 self._world.run(self._core.use(gathers))
         except BaseException:
-            self.release_all()  # the schedule takes for granted that its requests were carried out
+            # The schedule takes for granted that its requests were carried out.
+            if not self._world.core.has_failed():
+                self.release_all()
             raise
         self._last = gathers
 

@@ -55,6 +55,8 @@ class Backward:
         self._weights, self._sharded = weights, weights.sharded
         self._sharded.on_backward = self.notice
         world.pass_enders[self] = weakref.WeakMethod(self._end_if_failed)
+        # Gives what ends a forward that an exception has cut short.
+        self.forward_ender: Callable[[], Callable[[], None] | None] = lambda: None
         self.gradients = Gradients(world, core, weights.names, weights.params)
         self.context, self._scales_loss = context, scales_loss
         # Whether a plain `loss.backward()` would lose something by running outside the engine.
@@ -102,6 +104,8 @@ class Backward:
 
     def run(self, loss: Tensor, weight: float | None, divided: bool, **options: Any) -> None:
         """Scales ``loss``, and runs its backward as one pass."""
+        if (end_forward := self.forward_ender()) is not None:
+            end_forward()
         scale = self._core.progress()[2]
         self._begin(started := _Pass(weight, divided, scale))
         self.note_loss(loss, weight, divided)

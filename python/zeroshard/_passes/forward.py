@@ -20,6 +20,7 @@ from .._params.sharded import in_backward
 from .._params.weights import Weights
 from .._ranks import ctrl_c
 from .._ranks.world import World
+from .autocast import PassAutocast
 from .backward import Backward
 from .compiled import Borders, compiler_is_on, untraced
 from .output import Output
@@ -66,7 +67,8 @@ class Forward:
         backward: Backward,
         autocast: torch.dtype | None,
     ) -> None:
-        self._autocast = autocast
+        kind = weights.sharded.device.type
+        self._autocast = None if autocast is None else PassAutocast(kind, autocast)
         self._world, self._core, self._backward = world, core, backward
         self._sharded = weights.sharded
         self.on_begin: Callable[[], Callable[[], None] | None] = lambda: None
@@ -76,7 +78,7 @@ class Forward:
         self._is_over = False
         self._contexts = ExitStack()
         self._borders: Borders | None = None
-        world.pass_enders[self] = weakref.WeakMethod(self.end_if_left)
+        world.pass_enders[self] = backward.forward_ender = weakref.WeakMethod(self.end_if_left)
 
     def hook(self, model: nn.Module) -> list[Any]:
         """Hooks the model, and each part of it that has sharded parameters.
@@ -131,8 +133,8 @@ class Forward:
 
     def autocast(self) -> AbstractContextManager[object]:
         """The config's, which is for calls of the whole model."""
-        dtype = self._autocast
-        return nullcontext() if dtype is None else torch.autocast(self._sharded.device.type, dtype)
+        self._end_if_left()
+        return nullcontext() if self._autocast is None else self._autocast.block()
 
     def enter(self, caller: object, casts: bool = False, within: FrameType | None = None) -> None:
         """``within`` lasts longer than the call. The default is the nearest call of a module."""
@@ -157,8 +159,9 @@ class Forward:
         self._contexts.enter_context(self._world.timed("forward"))
         if self._sharded.handles:
             self._contexts.enter_context(saving_by_reference())
-        if casts:
-            self._contexts.enter_context(self.autocast())
+        if casts and self._autocast is not None:
+            self._contexts.callback(self._autocast.leave)
+            self._autocast.enter()
         if self._backward.context is not None:
             self._contexts.enter_context(self._backward.context())
 
@@ -187,8 +190,12 @@ class Forward:
 
     def end_if_left(self) -> None:
         """PyTorch calls no hook after Ctrl-C, so the end of that pass shows only later."""
+        if in_backward():
+            return
         if self._entered and (self._is_over or (self._within and not _is_running(self._within))):
             self._end(None)
+        if not self._entered and self._autocast is not None:
+            self._autocast.leave()
 
     _enter, _leave = torch.compiler.disable(enter), torch.compiler.disable(leave)
     _end_if_left = torch.compiler.disable(end_if_left)

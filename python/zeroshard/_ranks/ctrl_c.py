@@ -4,9 +4,11 @@ A long wait for other ranks lets it through, and so does a second Ctrl-C. The ha
 with ``_signal``, as ``signal`` takes ten times as long to try to make an enum of it.
 """
 
+import os
 import threading
 from _signal import getsignal, signal  # type: ignore[import-not-found]
 from collections.abc import Callable
+from functools import wraps
 from signal import SIGINT
 from types import FrameType
 from typing import ParamSpec, TypeVar
@@ -16,43 +18,64 @@ from .. import _core
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_handler: Callable[[int, FrameType | None], object]
-_is_holding = False
-_held: list[FrameType | None] = []
+
+class _Hold:
+    """Stands in for a handler. A debugger or a later handler may keep it, and it then passes on."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler, self.presses = handler, list[FrameType | None]()
+
+    def __call__(self, _: int, frame: FrameType | None) -> None:
+        self.presses.append(frame)
+        if self is not _hold or len(self.presses) > 1:
+            self.deliver()
+
+    def deliver(self) -> None:
+        presses, self.presses = self.presses, []
+        for frame in presses:
+            self.handler(SIGINT, frame)
 
 
-def held_during(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    global _handler, _is_holding
-    if _is_holding or not _is_main_thread() or not callable(handler := getsignal(SIGINT)):
+_hold: _Hold | None = None
+
+
+def held_during(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    global _hold
+    if _hold or not _is_main_thread() or not callable(handler := getsignal(SIGINT)):
         return work(*args, **kwargs)
-    # A debugger may have put ours back.
-    _handler = _handler if handler is _hold else handler
+    hold = _Hold(handler)
     try:
-        _is_holding = True
-        signal(SIGINT, _hold)
+        _hold = hold
+        _core.keeping_native_sigint(signal, (SIGINT, hold))
         return work(*args, **kwargs)
     finally:
-        _is_holding = False
-        if getsignal(SIGINT) is _hold:
-            signal(SIGINT, _handler)
-        let_through()
+        _hold = None
+        if getsignal(SIGINT) is hold:
+            _core.keeping_native_sigint(signal, (SIGINT, handler))
+        hold.deliver()
 
 
-def _hold(number: int, frame: FrameType | None) -> None:
-    if _is_holding and not _held:
-        _held.append(frame)
-    else:
-        _held.clear()
-        _handler(number, frame)
+def held(method: Callable[P, T]) -> Callable[P, T]:
+    @wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return held_during(method, *args, **kwargs)
+
+    return call
 
 
 def let_through() -> None:
-    if _held and _is_main_thread():
-        _handler(SIGINT, _held.pop())
+    if _hold and _is_main_thread():
+        _hold.deliver()
 
 
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _forget() -> None:
+    global _hold
+    _hold = None
+
+
 _core.in_long_waits(let_through)
+os.register_at_fork(after_in_child=_forget)

@@ -97,20 +97,23 @@ impl Engine {
     }
 
     /// Drops the gradients made since the last call of `step`, and returns whether there were any.
+    /// After a backward that was cut short on some rank, it drops the whole window.
     pub async fn zero_grad(&self) -> Result<bool> {
-        let (window, is_open) = self.passes(|p| (p.window.clone(), p.turns.open.is_some()));
+        let (window, is_open, is_cut) =
+            self.passes(|p| (p.window.clone(), p.turns.open.is_some(), p.has_partial_pass()));
         // A caller that sets the boundaries itself doesn't call `step` between them.
-        if !is_open && (!window.has_passes || window.forced_boundary == Some(false)) {
+        let is_spared = window.forced_boundary == Some(false) && !is_cut;
+        if !is_open && (!window.has_passes || is_spared) {
             return Ok(false);
         }
-        if window.pass.micro_step > 0 {
+        let is_cut = self.together("zero_grad").share(&is_cut).await?.contains(&true);
+        if window.pass.micro_step > 0 && !is_cut {
             return Err(Error::Usage(
                 "zero_grad came between backward and step, but that gradient is already added to \
                  earlier micro-batches'; call step first, or freeze the model during that backward"
                     .into(),
             ));
         }
-        self.meet("zero_grad", None).await?;
         self.drop_window().await.map(|()| true)
     }
 

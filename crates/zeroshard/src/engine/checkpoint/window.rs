@@ -19,7 +19,7 @@ impl Engine {
             if self.world.rank() == 0 {
                 tracing::warn!(
                     "an exception has cut short a backward on rank {rank}, so the checkpoint has \
-                     no gradients, and a load starts this accumulation window again"
+                     none of this window's gradients, and a load begins a new window"
                 );
             }
             return Ok(None);
