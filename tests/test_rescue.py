@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -298,7 +299,9 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
             if (int(latest.read_text()[11:]) if latest.exists() else 0) < max(done):
                 lost[fault[0]] += 1
                 is_beyond_rescue = (transport, fault[0]) == ("torch", "kill")
-                assert is_beyond_rescue or "half applied" in "".join(said), (fault, said)
+                # A rank that fails in the last round of its first step has none to offer.
+                why = "half applied" + ("|no step has finished" if len(set(done)) == 2 else "")
+                assert is_beyond_rescue or re.search(why, "".join(said)), (fault, said)
         for place in (folder, calm := tmp_path / "calm"):
             codes, said = forks.run(
                 2, is_struck_at_random, transport, place, finished + 2, None, 0, 0
