@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -294,9 +293,10 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
                 for line in "".join(said).splitlines()
                 if " step " in line and line[0] == "f"
             ]
-            finished, latest = max(finished, *done), Path(folder, "latest")
+            finished = max(finished, *done)
             faults[fault[0]] += 1
-            if (int(latest.read_text()[11:]) if latest.exists() else 0) < max(done):
+            saved = folder.glob("global_step*/zeroshard-checkpoint.json")
+            if max((int(path.parent.name[11:]) for path in saved), default=0) < max(done):
                 lost[fault[0]] += 1
                 is_beyond_rescue = (transport, fault[0]) == ("torch", "kill")
                 # A rank that fails in the last round of its first step has none to offer.
