@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import signal
 import sys
 import threading
@@ -295,13 +294,14 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
             ]
             finished = max(finished, *done)
             faults[fault[0]] += 1
-            saved = folder.glob("global_step*/zeroshard-checkpoint.json")
-            if max((int(path.parent.name[11:]) for path in saved), default=0) < max(done):
+            saves = folder.glob("global_step*/zeroshard-checkpoint.json")
+            saved = max((int(path.parent.name[11:]) for path in saves), default=0)
+            if saved < max(done):
                 lost[fault[0]] += 1
-                is_beyond_rescue = (transport, fault[0]) == ("torch", "kill")
-                # A rank that fails in the last round of its first step has none to offer.
-                why = "half applied" + ("|no step has finished" if len(set(done)) == 2 else "")
-                assert is_beyond_rescue or re.search(why, "".join(said)), (fault, said)
+                # Over gloo, a step's last round may end on one rank only.
+                is_split = [step for step in done if step > saved] == [saved + 1]
+                is_beyond_rescue = transport == "torch" and (fault[0] == "kill" or is_split)
+                assert is_beyond_rescue or "half applied" in "".join(said), (fault, *said)
         for place in (folder, calm := tmp_path / "calm"):
             codes, said = forks.run(
                 2, is_struck_at_random, transport, place, finished + 2, None, 0, 0
