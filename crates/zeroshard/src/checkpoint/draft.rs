@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, NewFile};
-use super::folder::{self, LATEST, pending_name, sequence_of, shard_name};
+use super::folder::{self, LATEST, STEP_TAG, pending_name, sequence_of, shard_name};
 use super::manifest::{MANIFEST, Manifest};
 use super::shard::ShardReader;
 use super::{SaveOptions, list, numbering};
@@ -46,7 +46,7 @@ impl Draft {
         let folder = std::path::absolute(folder).map_err(|error| {
             Error::Usage(format!("can't save into {folder:?}: {error}; name a folder"))
         })?;
-        let tag = options.tag.clone().unwrap_or_else(|| format!("global_step{steps}"));
+        let tag = options.tag.clone().unwrap_or_else(|| format!("{STEP_TAG}{steps}"));
         let claim = Claim { sequence: 0, latest: options.save_latest };
         Ok(Self { path: folder::tagged(&folder, &tag)?, folder, claim, ranks, keep: options.keep })
     }
@@ -113,7 +113,7 @@ impl Draft {
 
     /// Makes the ranks' finished files a checkpoint, and deletes what that supersedes.
     pub fn commit(&self, mut manifest: Manifest) -> Result<()> {
-        let Claim { sequence, latest } = self.claim;
+        let (Claim { sequence, latest }, steps) = (self.claim, manifest.steps);
         (manifest.sequence, manifest.latest) = (sequence, latest);
         let seals = (0..self.ranks).map(|rank| Ok(ShardReader::open(self.file(rank), None)?.seal));
         let written = seals.collect::<Result<_>>().and_then(|files| {
@@ -138,7 +138,9 @@ impl Draft {
         disk::sync_folder(&self.path)?;
         pointer.map(disk::Unnamed::name).transpose().map_err(|error| self.explain(error))?;
         let tidied = folder::sweep(&self.path, |other| other < sequence).and_then(|()| {
-            self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep, sequence))
+            let Some(keep) = self.keep else { return Ok(()) };
+            folder::prune(&self.folder, keep, sequence)?;
+            folder::remove_empty_steps(&self.folder, steps)
         });
         numbering::note_end(&self.folder);
         if let Err(error) = tidied {

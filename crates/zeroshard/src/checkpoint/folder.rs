@@ -10,6 +10,8 @@ use crate::error::{Error, Result};
 
 /// A file with the latest tag, for tools that were written for DeepSpeed.
 pub(super) const LATEST: &str = "latest";
+/// A checkpoint's tag is by default this and its step.
+pub(super) const STEP_TAG: &str = "global_step";
 /// The kinds of stray files.
 pub(super) const TENSORS: &str = "safetensors";
 pub(super) const NOTE: &str = "note";
@@ -165,6 +167,19 @@ pub(super) fn sweep(path: &Path, doomed: impl Fn(u64) -> bool) -> Result<()> {
         }
     }
     disk::remove_if_empty(path);
+    Ok(())
+}
+
+/// Deletes the empty sub-folders of steps before `steps`. A kill leaves one when it comes just before
+/// a save's first file, or just after a deletion's last. Those with other names may be the user's.
+pub(super) fn remove_empty_steps(folder: &Path, steps: u64) -> Result<()> {
+    let step = |tag: &str| tag.strip_prefix(STEP_TAG)?.parse::<u64>().ok();
+    let tags = disk::names(folder).map_err(|error| disk::unreadable(folder, error))?;
+    tags.iter()
+        .filter(|tag| step(tag).is_some_and(|step| step < steps))
+        .map(|tag| folder.join(tag))
+        .filter(|path| disk::names(path).is_ok_and(|names| names.is_empty()))
+        .for_each(|path| disk::remove_if_empty(&path));
     Ok(())
 }
 

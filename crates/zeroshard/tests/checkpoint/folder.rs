@@ -36,6 +36,17 @@ fn the_newest_is_the_last_saved_that_may_be_latest() {
 }
 
 #[test]
+fn keeping_the_newest_deletes_the_empty_folder_that_a_kill_leaves() {
+    let scratch = tempdir().unwrap();
+    let folder = scratch.path();
+    for empty in ["global_step1", "global_step3", "logs"] {
+        fs::create_dir(folder.join(empty)).unwrap();
+    }
+    on_ranks(1, |world| save(&mut trained(world, &plain(), 2), folder, SaveOptions::new().keep(1)));
+    assert_eq!(names(folder), ["global_step2", "global_step3", "latest", "logs"]);
+}
+
+#[test]
 fn keeping_the_newest_deletes_nothing_but_our_own_older_files() {
     let (scratch, elsewhere) = (tempdir().unwrap(), tempdir().unwrap());
     let folder = scratch.path();
