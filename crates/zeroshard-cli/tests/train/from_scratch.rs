@@ -151,6 +151,9 @@ fn an_encoding_that_is_in_doubt_is_named() {
         warnings("mixed").contains("line 5 of mixed is not UTF-8, so the whole file is read as ")
     );
     assert!(!warnings("text.txt").contains("UTF-8"));
+    let damaged = [0xfeff, 0xd800].into_iter().chain(TEXT.encode_utf16());
+    sandbox.write("damaged", Vec::from_iter(damaged.flat_map(u16::to_le_bytes)));
+    assert!(warnings("damaged").contains("damaged has damaged UTF-16"));
     let unmarked = TEXT.repeat(50) + "\u{2500}";
     sandbox.write("wide", Vec::from_iter(unmarked.encode_utf16().flat_map(u16::to_le_bytes)));
     let output = sandbox.command("train wide").output().unwrap();

@@ -3,6 +3,7 @@
 mod bad_input;
 mod device;
 mod from_scratch;
+mod hub;
 mod pretrained;
 mod resume;
 mod rows;

@@ -91,12 +91,3 @@ fn more_ranks_than_sequences_change_only_the_rounding() {
     assert_close(&five.results(), &train(1).results(), 1e-5);
     assert!(five.stderr.contains("warning: 5 ranks share 4 sequences"), "{}", five.stderr);
 }
-
-#[test]
-fn a_hub_name_is_found_in_the_cache_when_offline() {
-    let (sandbox, commit) = (Sandbox::new(), "ab".repeat(20));
-    sandbox.write("hub/models--owner--tiny/refs/main", &commit);
-    TinyModel { shards: 2, ..TinyModel::plain() }
-        .write(&sandbox, &format!("hub/models--owner--tiny/snapshots/{commit}"));
-    assert_eq!(fine_tune(&sandbox, "owner/tiny").results(), results(&TinyModel::plain()));
-}
