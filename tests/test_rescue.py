@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -287,11 +288,7 @@ def test_random_faults_change_no_bit(forks, transport, tmp_path):
         for _ in range(min(20, count - number)):
             fault = dice.choice(kinds), dice.randrange(2), dice.uniform(0.02, 0.12)
             _, said = forks.run(2, is_struck_at_random, transport, folder, 0, *fault)
-            done = [
-                int(line.split()[-1])
-                for line in "".join(said).splitlines()
-                if " step " in line and line[0] == "f"
-            ]
+            done = list(map(int, re.findall(r"(?m)^(?:from|finished) step (\d+)", "\n".join(said))))
             finished = max(finished, *done)
             faults[fault[0]] += 1
             saves = folder.glob("global_step*/zeroshard-checkpoint.json")
