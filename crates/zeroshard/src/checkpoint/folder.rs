@@ -175,11 +175,9 @@ pub(super) fn sweep(path: &Path, doomed: impl Fn(u64) -> bool) -> Result<()> {
 pub(super) fn remove_empty_steps(folder: &Path, steps: u64) -> Result<()> {
     let step = |tag: &str| tag.strip_prefix(STEP_TAG)?.parse::<u64>().ok();
     let tags = disk::names(folder).map_err(|error| disk::unreadable(folder, error))?;
-    tags.iter()
-        .filter(|tag| step(tag).is_some_and(|step| step < steps))
-        .map(|tag| folder.join(tag))
-        .filter(|path| disk::names(path).is_ok_and(|names| names.is_empty()))
-        .for_each(|path| disk::remove_if_empty(&path));
+    for tag in tags.iter().filter(|tag| step(tag).is_some_and(|step| step < steps)) {
+        disk::remove_if_empty(&folder.join(tag));
+    }
     Ok(())
 }
 
