@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{fs, thread};
 
+use crate::pretrained::{fine_tune, results};
 use crate::support::Sandbox;
 use crate::tiny_model::TinyModel;
 
@@ -61,7 +62,5 @@ fn a_name_is_found_in_the_cache_when_offline() {
     sandbox.write("hub/models--owner--tiny/refs/main", COMMIT);
     TinyModel { shards: 2, ..TinyModel::plain() }
         .write(&sandbox, &format!("hub/models--owner--tiny/snapshots/{COMMIT}"));
-    TinyModel::plain().write(&sandbox, "model");
-    let results = |model| sandbox.finish(&mut train(&sandbox, model)).results();
-    assert_eq!(results("owner/tiny"), results("model"));
+    assert_eq!(fine_tune(&sandbox, "owner/tiny").results(), results(&TinyModel::plain()));
 }

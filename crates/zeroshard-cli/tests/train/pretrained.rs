@@ -7,7 +7,7 @@ use crate::support::{Run, Sandbox, assert_close};
 use crate::tiny_model::{TinyModel, text_tokens};
 
 /// Takes plain SGD steps on the text's only window, so that every batch is known.
-fn fine_tune(sandbox: &Sandbox, model: &str) -> Run {
+pub fn fine_tune(sandbox: &Sandbox, model: &str) -> Run {
     let config = json!({"optimizer": {"type": "SGD", "params": {"lr": 0.1}},
         "zero_optimization": {"stage3_param_persistence_threshold": 0}});
     sandbox.write("ds.json", config.to_string());
@@ -16,7 +16,7 @@ fn fine_tune(sandbox: &Sandbox, model: &str) -> Run {
         .train(&format!("text.txt --model {model} --config ds.json --steps 3 --seq-len {seq_len}"))
 }
 
-fn results(model: &TinyModel) -> Vec<f64> {
+pub fn results(model: &TinyModel) -> Vec<f64> {
     let sandbox = Sandbox::new();
     model.write(&sandbox, "model");
     fine_tune(&sandbox, "model").results()
